@@ -1,0 +1,59 @@
+"""One suite for all backends.
+
+A test says what it needs with the `backend` fixture or the `pytorch` and `chainer` marks, and
+imports frameworks inside its body. `--backends` says what the environment must have.
+"""
+
+import importlib
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import xbackend  # noqa: F401 - lets Chainer import
+
+MODULES = {"chainer": "chainer", "pytorch": "torch"}
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", default="chainer,pytorch", help="fail unless these import")
+    parser.addoption("--gpu", action="store_true", help="also run the tests that need a GPU")
+
+
+def pytest_configure(config):
+    for name in config.getoption("backends").split(","):
+        try:
+            importlib.import_module(MODULES[name])
+        except ImportError as error:
+            raise pytest.UsageError(f"--backends asks for {name}: {error}") from error
+
+
+def pytest_collection_modifyitems(config, items):
+    lacking = set(MODULES) - set(config.getoption("backends").split(","))
+    if not config.getoption("gpu"):
+        lacking.add("gpu")
+    runnable, others = [], []
+    for item in items:
+        needs = {mark.name for mark in item.iter_markers()}
+        (others if needs & lacking else runnable).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = runnable
+
+
+@pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in MODULES])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Recordings and published vectors that are not part of the repository."""
+    default = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("XBACKEND_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip(f"no test data in {folder}; set XBACKEND_TEST_DATA")
+    return folder

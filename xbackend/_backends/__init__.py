@@ -1,0 +1,1 @@
+"""One package per framework. The registry imports a module only when it is needed."""

@@ -1,0 +1,1 @@
+"""Chainer. Mirrors torch_backend file for file."""

@@ -1,0 +1,103 @@
+"""Makes Chainer 7.8.1 import on current NumPy and setuptools.
+
+An import hook mends a few of Chainer's modules as they load. Nothing changes on disk, `numpy`
+is untouched, and nothing happens until Chainer is imported. This module must not import it.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+from xbackend._core.import_hooks import NotifyingLoader, find_spec_after
+
+_REQUIREMENTS = ("import pkg_resources", f"from {__package__} import requirements as pkg_resources")
+
+# Module -> (old, new) pairs. Each keeps the line count, so tracebacks still match the file.
+EDITS: dict[str, list[tuple[str, str]]] = {
+    # These checks only warn, about versions of optional packages that are long gone.
+    "chainer._environment_check": [
+        ("import numpy.distutils.system_info", ""),
+        ("import pkg_resources", ""),
+        ("    _check_osx_numpy_backend()\n    _check_optional_dependencies()", "\n"),
+    ],
+    "chainer.functions.array.as_strided": [
+        ("np.sctypes['int']", "(np.int8, np.int16, np.int32, np.int64)"),
+        ("np.sctypes['float']", "(np.float16, np.float32, np.float64, np.longdouble)"),
+    ],
+    "chainer.functions.array.resize_images": [("numpy.float)", "numpy.float64)")],
+    # NumPy 2 no longer widens `0.0 + float32`, so long sums would drift.
+    "chainer.reporter": [
+        ("self._x = 0.0", "self._x = numpy.float64(0)"),
+        ("self._x2 = 0.0", "self._x2 = numpy.float64(0)"),
+        ("+= weight * value * value", "+= numpy.float64(1) * weight * value * value"),
+    ],
+    "chainer.testing.doctest_helper": [_REQUIREMENTS],
+    "chainer.testing.helper": [_REQUIREMENTS],
+    # NumPy 2 arrays have a `.device`, which would show in `Variable.summary()`.
+    "chainer.variable": [
+        (
+            "getattr(array, 'device', 'CPU')",
+            "'CPU' if isinstance(array, numpy.ndarray) else getattr(array, 'device', 'CPU')",
+        )
+    ],
+}
+
+
+class _EditingLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        # Bypasses the bytecode cache, which holds the unedited module.
+        source = self.get_source(fullname) or ""
+        for old, new in EDITS[fullname]:
+            source = source.replace(old, new)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+class _InstallOnUnpickle:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install_in_child, ()
+
+
+def _install_in_child() -> _InstallOnUnpickle:
+    install()
+    return _InstallOnUnpickle()
+
+
+def _pass_on_to_spawned_children() -> None:
+    """A spawned child unpickles its parent's `_config` before its target and arguments."""
+    import multiprocessing
+
+    process: Any = multiprocessing.current_process()
+    process._config[__name__] = _InstallOnUnpickle()
+
+
+def _purge_failed_import() -> None:
+    """A failed `import chainer` leaves submodules that point at the dead package."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("chainer", "chainerx"):
+            del sys.modules[name]
+
+
+class _ChainerFinder(MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "chainer" and name not in EDITS:
+            return None
+        spec = find_spec_after(self, name, path)
+        if spec is None or spec.origin is None:
+            return spec
+        if name in EDITS:
+            spec.loader = _EditingLoader(name, spec.origin)
+        elif "chainer" not in sys.modules:
+            if any(module.startswith("chainer.") for module in list(sys.modules)):
+                _purge_failed_import()
+            spec.loader = NotifyingLoader(spec.loader, _pass_on_to_spawned_children)
+        return spec
+
+
+def install() -> None:
+    if not any(isinstance(finder, _ChainerFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _ChainerFinder())

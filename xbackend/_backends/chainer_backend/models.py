@@ -1,0 +1,114 @@
+"""The `Models` protocol for Chainer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import chainer
+import numpy as np
+
+from xbackend._backends.chainer_backend import arrays
+from xbackend._core.devices import Device
+from xbackend._core.protocols import Array, HostArray
+
+
+def is_model(obj: object) -> bool:
+    return isinstance(obj, chainer.Link)
+
+
+def unwrap(model: chainer.Link) -> chainer.Link:
+    return model
+
+
+def _named_children(link: chainer.Link) -> list[tuple[str, chainer.Link]]:
+    if isinstance(link, chainer.Chain):
+        return [(name, getattr(link, name)) for name in sorted(link._children)]
+    # A Sequential is numbered as it is indexed, functions included, as in PyTorch. Chainer's
+    # own paths count its links only.
+    members = link._layers if isinstance(link, chainer.Sequential) else link.children()
+    return [(str(index), child) for index, child in enumerate(members) if is_model(child)]
+
+
+def walk(model: chainer.Link, prefix: str = "") -> Iterator[tuple[str, chainer.Link]]:
+    """Yield each layer with the prefix of its names."""
+    yield prefix, model
+    for name, child in _named_children(model):
+        yield from walk(child, f"{prefix}{name}.")
+
+
+def parameters(model: chainer.Link) -> dict[str, chainer.Parameter]:
+    return {
+        prefix + name: getattr(link, name)
+        for prefix, link in walk(model)
+        for name in sorted(link._params)
+    }
+
+
+def buffer_slots(model: chainer.Link) -> dict[str, tuple[chainer.Link, str]]:
+    """The link and attribute of each buffer, for those who replace its value."""
+    return {
+        prefix + name: (link, name)
+        for prefix, link in walk(model)
+        for name in sorted(link._persistent)
+    }
+
+
+def buffers(model: chainer.Link) -> dict[str, Any]:
+    return {name: getattr(*slot) for name, slot in buffer_slots(model).items()}
+
+
+def plain_arrays(model: chainer.Link) -> dict[str, Array]:
+    return {
+        prefix + name: value
+        for prefix, link in walk(model)
+        for name, value in vars(link).items()
+        if isinstance(value, (chainer.Variable, *chainer.get_array_types()))
+        and name not in link._params
+        and name not in link._persistent
+    }
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    array = value.array if isinstance(value, chainer.Variable) else value
+    return None if array is None else tuple(getattr(array, "shape", ()))
+
+
+def _assign_buffer(link: chainer.Link, attribute: str, value: HostArray) -> None:
+    current = getattr(link, attribute)
+    if current is None:
+        setattr(link, attribute, link.device.send(value.copy()))
+    elif isinstance(current, chainer.get_array_types()):
+        chainer.backend.copyto(current, value.astype(current.dtype))
+    else:
+        setattr(link, attribute, type(current)(value.item()))
+
+
+def assign(model: chainer.Link, values: dict[str, HostArray]) -> None:
+    trained, slots = parameters(model), buffer_slots(model)
+    for name, value in values.items():
+        if name in slots:
+            _assign_buffer(*slots[name], value)
+            continue
+        parameter = trained[name]
+        if not parameter.is_initialized:
+            parameter.initialize(value.shape)
+        chainer.backend.copyto(parameter.array, np.asarray(value, parameter.dtype))
+
+
+def move(model: chainer.Link, device: Device) -> None:
+    frozen = [parameter for parameter in model.params() if not parameter.requires_grad]
+    model.to_device(arrays.native_device(device))
+    for parameter in frozen:
+        freeze(parameter)
+
+
+def freeze(parameter: chainer.Parameter) -> None:
+    # The flag outlives `optimizer.setup`, which replaces the update rule, and saves backward work.
+    parameter._requires_grad = parameter.node._requires_grad = False
+    parameter.cleargrad()
+    if parameter.update_rule is not None:
+        parameter.update_rule.enabled = False
+
+
+def is_frozen(parameter: chainer.Parameter) -> bool:
+    rule = parameter.update_rule
+    return not parameter.requires_grad or (rule is not None and not rule.enabled)

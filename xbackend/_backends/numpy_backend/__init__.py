@@ -1,0 +1,1 @@
+"""Bare NumPy and CuPy arrays: no models and no training."""

@@ -1,0 +1,1 @@
+"""PyTorch. Mirrors chainer_backend file for file."""

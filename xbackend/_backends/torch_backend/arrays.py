@@ -1,0 +1,68 @@
+"""The `Arrays` protocol for PyTorch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from xbackend._core.devices import CPU, Device
+from xbackend._core.protocols import Array, HostArray
+
+
+def is_array(obj: object) -> bool:
+    return isinstance(obj, torch.Tensor)
+
+
+def native_device(device: Device) -> torch.device:
+    return torch.device(str(device))
+
+
+def _neutral_device(device: torch.device) -> Device:
+    if device.type == "cpu":
+        return CPU
+    if device.type == "cuda" and device.index is None:
+        return Device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return Device(device.type, device.index)
+
+
+def from_native_device(obj: object) -> Device | None:
+    return _neutral_device(obj) if isinstance(obj, torch.device) else None
+
+
+def device_of(array: torch.Tensor) -> Device:
+    return _neutral_device(array.device)
+
+
+def to_numpy(array: torch.Tensor) -> HostArray:
+    host = array.detach().cpu()
+    return (host.float() if host.dtype == torch.bfloat16 else host).numpy(force=True)
+
+
+def move(array: torch.Tensor, device: Device) -> torch.Tensor:
+    return array.to(native_device(device))
+
+
+def _native_dtype(dtype: Any) -> torch.dtype | None:
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return dtype
+    return getattr(torch, dtype if dtype == "bfloat16" else np.dtype(dtype).name)
+
+
+def convert(data: Array, device: Device, dtype: Any = None) -> torch.Tensor:
+    if isinstance(data, np.ndarray):
+        # PyTorch shares no memory that is read-only, byte-swapped or oddly strided.
+        odd_strides = any(stride < 0 or stride % data.itemsize for stride in data.strides)
+        if odd_strides or not data.flags.writeable or not data.dtype.isnative:
+            data = data.astype(data.dtype.newbyteorder("="), order="C")
+        data = torch.from_numpy(data)
+    return data.to(native_device(device), _native_dtype(dtype))
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} is built without CUDA. Install a CUDA build."
+    return "PyTorch sees no GPU. Check `nvidia-smi`, or run `xbackend doctor`."

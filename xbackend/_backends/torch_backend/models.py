@@ -1,0 +1,93 @@
+"""The `Models` protocol for PyTorch."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from xbackend._backends.torch_backend import arrays
+from xbackend._core.devices import CPU, Device
+from xbackend._core.protocols import HostArray
+
+
+def is_model(obj: object) -> bool:
+    return isinstance(obj, nn.Module)
+
+
+def _wrapped_by(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return module.module
+    # Importing torch._dynamo takes seconds, and no compiled module exists before it.
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
+    return module._orig_mod if compiled and isinstance(module, compiled) else None
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    while (inner := _wrapped_by(model)) is not None:
+        model = inner
+    return model
+
+
+def walk(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield each layer with the prefix of its names, looking through wrappers at any depth."""
+    model = unwrap(model)
+    yield prefix, model
+    for name, child in model._modules.items():
+        if child is not None:
+            yield from walk(child, f"{prefix}{name}.")
+
+
+def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        prefix + name: parameter
+        for prefix, layer in walk(model)
+        for name, parameter in layer._parameters.items()
+        if parameter is not None
+    }
+
+
+def buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        prefix + name: buffer
+        for prefix, layer in walk(model)
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and name not in layer._non_persistent_buffers_set
+    }
+
+
+def plain_arrays(model: nn.Module) -> dict[str, torch.Tensor]:
+    found = {}
+    for prefix, layer in walk(model):
+        unsaved = {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
+        for name, value in {**vars(layer), **unsaved}.items():
+            if isinstance(value, torch.Tensor):
+                found[prefix + name] = value
+    return found
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    return None if nn.parameter.is_lazy(value) else tuple(value.shape)
+
+
+def assign(model: nn.Module, values: dict[str, HostArray]) -> None:
+    targets = {**parameters(model), **buffers(model)}
+    with torch.no_grad():
+        for name, value in values.items():
+            if nn.parameter.is_lazy(targets[name]):
+                targets[name].materialize(value.shape)
+            targets[name].copy_(arrays.convert(value, CPU))
+
+
+def move(model: nn.Module, device: Device) -> None:
+    model.to(arrays.native_device(device))
+
+
+def freeze(parameter: nn.Parameter) -> None:
+    parameter.requires_grad = False
+    parameter.grad = None
+
+
+def is_frozen(parameter: nn.Parameter) -> bool:
+    return not parameter.requires_grad

@@ -1,0 +1,1 @@
+"""Devices, containers, the backend protocols and their lazy registry. Imports no framework."""

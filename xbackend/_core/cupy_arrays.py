@@ -1,0 +1,53 @@
+"""NumPy and CuPy arrays side by side. CuPy is optional, and imported on first need."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from xbackend._core.devices import CPU, Device
+from xbackend._core.protocols import Array, HostArray
+from xbackend.errors import DeviceError
+
+
+def is_cupy_array(obj: object) -> bool:
+    array_type = getattr(sys.modules.get("cupy"), "ndarray", None)
+    return array_type is not None and isinstance(obj, array_type)
+
+
+@functools.cache
+def probe_gpus() -> tuple[int, str]:
+    """The number of GPUs that CuPy can use, and the cause when there is none."""
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount(), "CuPy sees no GPU. Check `nvidia-smi`."
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            return 0, "CuPy is not installed: pip install cupy-cuda12x (cupy-cuda13x for CUDA 13)."
+        return 0, f"CuPy cannot reach a GPU ({error}). Run `xbackend doctor`."
+
+
+def device_of(array: Array) -> Device:
+    return Device("cuda", array.device.id) if is_cupy_array(array) else CPU
+
+
+def to_numpy(array: Array) -> HostArray:
+    return array.get() if is_cupy_array(array) else np.asarray(array)
+
+
+def convert(data: Array, device: Device, dtype: Any = None) -> Array:
+    if device == CPU:
+        return np.asarray(to_numpy(data), dtype)
+    if device.type != "cuda":
+        raise DeviceError(f"NumPy and CuPy arrays cannot be on {device}. Use 'cpu' or 'cuda:N'.")
+    import cupy
+
+    with cupy.cuda.Device(device.index):
+        return cupy.asarray(data if device_of(data) in (CPU, device) else data.copy(), dtype)
+
+
+def from_native_device(obj: object) -> Device | None:
+    cuda = sys.modules.get("cupy.cuda")
+    return Device("cuda", obj.id) if cuda and isinstance(obj, cuda.Device) else None

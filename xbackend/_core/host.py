@@ -1,0 +1,86 @@
+"""Arrays on the host: fetching them from any framework, and padding."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from xbackend._core import nested, registry
+from xbackend._core.protocols import HostArray
+from xbackend.errors import ArgumentError, UnsupportedTypeError
+
+
+def is_numeric(array: Any) -> bool:
+    """False for NumPy arrays of strings or objects, such as ids, which no device can hold."""
+    return not isinstance(array, np.ndarray) or array.dtype.kind in "biufc"
+
+
+def host_array(data: Any) -> HostArray:
+    try:
+        array = np.asarray(data if _is_flat_numbers(data) else to_numpy(data))
+    except ValueError as error:
+        raise ArgumentError(
+            f"The data is no rectangular array ({error}). Use pad() for unequal lengths."
+        ) from error
+    if not is_numeric(array):
+        raise UnsupportedTypeError(
+            f"A {type(data).__qualname__} of dtype {array.dtype} cannot become a numeric array. "
+            "Pass numbers, nested lists of numbers, or an array."
+        )
+    return array
+
+
+def _is_flat_numbers(data: Any) -> bool:
+    return isinstance(data, list | tuple) and all(isinstance(item, int | float) for item in data)
+
+
+def to_numpy(obj: Any) -> Any:
+    """Return `obj` with each array detached and on the host. bfloat16 widens to float32.
+
+    An array that is on the host already may share its memory with the result.
+    """
+
+    def fetch(leaf: Any) -> Any:
+        backend = registry.array_backend(leaf)
+        return registry.arrays(backend).to_numpy(leaf) if backend else leaf
+
+    return nested.map_leaves(fetch, obj)
+
+
+def pad(sequences: Iterable[Any], value: float = 0) -> tuple[HostArray, HostArray]:
+    """Stack sequences of shape (T_i, ...) into NumPy arrays: (B, max T, ...) and (B,) lengths."""
+    given = list(sequences)
+    rows = [host_array(sequence) for sequence in given]
+    if not rows:
+        raise ArgumentError("pad got no sequences. Pass at least one.")
+    # An empty list says nothing of the dtype or the trailing shape.
+    typed = [
+        (index, row) for index, row in enumerate(rows) if row.size or hasattr(given[index], "dtype")
+    ]
+    first, model_row = typed[0] if typed else (0, np.empty(0, np.int64))
+    for index, row in typed:
+        if row.ndim == 0:
+            raise ArgumentError(f"pad: sequence {index} is a scalar. Pass a list of sequences.")
+        if row.shape[1:] != model_row.shape[1:]:
+            raise ArgumentError(
+                f"pad: sequence {index} has shape {row.shape} and sequence {first} has "
+                f"{model_row.shape}. They may differ in the first axis only."
+            )
+    dtype = np.result_type(model_row.dtype, *{row.dtype for _, row in typed})
+    if dtype == np.float64 and not any(hasattr(sequence, "dtype") for sequence in given):
+        dtype = np.dtype(np.float32)
+    if dtype.kind in "biu" and not _holds(dtype, value):
+        raise ArgumentError(
+            f"pad: the value {value} does not fit the sequences' dtype, {dtype}. "
+            "Convert the sequences, or pad with another value."
+        )
+    lengths = np.array([len(row) for row in rows], np.int64)
+    padded = np.full((len(rows), lengths.max(), *model_row.shape[1:]), value, dtype)
+    for index, row in typed:
+        padded[index, : len(row)] = row
+    return padded, lengths
+
+
+def _holds(dtype: np.dtype[Any], value: float) -> bool:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)

@@ -1,0 +1,63 @@
+"""Runs a callback once a module is imported, without importing it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def find_spec_after(
+    finder: MetaPathFinder, name: str, path: Sequence[str] | None
+) -> ModuleSpec | None:
+    """Ask the finders behind `finder`, so that several hooks can stack."""
+    for other in sys.meta_path[sys.meta_path.index(finder) + 1 :]:
+        if hasattr(other, "find_spec") and (spec := other.find_spec(name, path)) is not None:
+            return spec
+    return None
+
+
+class NotifyingLoader(Loader):
+    """Loads as the spec's own loader does, and then calls back."""
+
+    def __init__(self, loader: Any, callback: Callable[[], None]) -> None:
+        self._loader = loader
+        self._callback = callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._callback()
+
+
+class _Watcher(MetaPathFinder):
+    def __init__(self) -> None:
+        self.callbacks: dict[str, Callable[[], None]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.callbacks:
+            return None
+        spec = find_spec_after(self, name, path)
+        if spec is not None and spec.origin is not None:
+            spec.loader = NotifyingLoader(spec.loader, lambda: self.callbacks.pop(name)())
+        return spec
+
+
+_watcher = _Watcher()
+
+
+def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """Call back now if `name` is imported, else when it is. Replaces a waiting callback."""
+    if sys.modules.get(name) is not None:
+        callback()
+        return
+    _watcher.callbacks[name] = callback
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)

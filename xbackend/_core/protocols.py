@@ -1,0 +1,69 @@
+"""What a backend supplies for arrays and models. Each protocol is met by a module."""
+
+from typing import Any, Protocol
+
+import numpy.typing as npt
+
+from xbackend._core.devices import Device
+
+Array = Any  # a torch.Tensor, a chainer.Variable, or a NumPy or CuPy array
+Model = Any  # a torch.nn.Module or a chainer.Link
+HostArray = npt.NDArray[Any]
+
+
+class Arrays(Protocol):
+    """`<backend>/arrays.py`."""
+
+    def is_array(self, obj: object) -> bool:
+        """Whether `obj` is this framework's own array type."""
+
+    def device_of(self, array: Array) -> Device: ...
+
+    def to_numpy(self, array: Array) -> HostArray:
+        """Detached and on the host; it may share memory. bfloat16 widens to float32."""
+
+    def move(self, array: Array, device: Device) -> Array:
+        """`array` on `device`, still differentiable; itself where it is there already."""
+
+    def convert(self, data: Array, device: Device, dtype: Any = None) -> Array:
+        """The framework's input type, from one of its own arrays or from a NumPy array."""
+
+    def from_native_device(self, obj: object) -> Device | None:
+        """None unless `obj` is one of the framework's device objects."""
+
+    def gpu_count(self) -> int:
+        """GPUs that the framework can really use."""
+
+    def why_no_gpu(self) -> str:
+        """The cause, and the fix, when `gpu_count` is 0."""
+
+
+class Models(Protocol):
+    """`<backend>/models.py`. All but the first two take an unwrapped model.
+
+    Names are dotted paths, and a tied parameter appears under each of its names.
+    """
+
+    def is_model(self, obj: object) -> bool: ...
+
+    def unwrap(self, model: Model) -> Model: ...
+
+    def parameters(self, model: Model) -> dict[str, Array]: ...
+
+    def buffers(self, model: Model) -> dict[str, Any]:
+        """Saved values that are not trained: arrays, and in Chainer plain numbers too."""
+
+    def plain_arrays(self, model: Model) -> dict[str, Array]:
+        """Array attributes that are not saved with the model."""
+
+    def shape_of(self, value: Any) -> tuple[int, ...] | None:
+        """The shape of a parameter or buffer; None while it waits for its first input."""
+
+    def assign(self, model: Model, values: dict[str, HostArray]) -> None:
+        """Write parameters and buffers in place, giving lazily shaped ones their shape."""
+
+    def move(self, model: Model, device: Device) -> None: ...
+
+    def freeze(self, parameter: Array) -> None: ...
+
+    def is_frozen(self, parameter: Array) -> bool: ...

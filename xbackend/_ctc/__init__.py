@@ -1,0 +1,1 @@
+"""CTC for every backend: arguments, loss, decoding and alignment."""

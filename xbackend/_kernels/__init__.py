@@ -1,0 +1,1 @@
+"""CTC on raw buffers. Knows no framework."""

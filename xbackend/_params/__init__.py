@@ -1,0 +1,1 @@
+"""Parameter access, conversion between frameworks, and checkpoints."""

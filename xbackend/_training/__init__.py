@@ -1,0 +1,1 @@
+"""Launching, batches and the update policy."""

@@ -1,0 +1,41 @@
+"""Errors and warnings. Each error is an `XBackendError` and also the built-in that fits."""
+
+
+class XBackendError(Exception):
+    """Base of every error that xbackend raises."""
+
+
+class ArgumentError(XBackendError, ValueError):
+    """An argument has a wrong value or shape."""
+
+
+class UnsupportedTypeError(XBackendError, TypeError):
+    """An argument is of a type that the operation cannot take."""
+
+
+class BackendMissingError(XBackendError, ModuleNotFoundError):
+    """A framework is not installed."""
+
+
+class BackendBrokenError(XBackendError, ImportError):
+    """A framework is installed but fails to import."""
+
+
+class DeviceError(XBackendError, ValueError, RuntimeError):
+    """A device is misnamed, absent, or not the one that the other operands are on."""
+
+
+class StateError(XBackendError, ValueError):
+    """Names or shapes of a state do not fit the model."""
+
+
+class TrainingError(XBackendError, RuntimeError):
+    """Training cannot start or go on."""
+
+
+class SlowPathWarning(UserWarning):
+    """A fast kernel is unavailable, and a correct but slower one runs in its place."""
+
+
+class InfeasibleTargetWarning(UserWarning):
+    """A CTC target needs more frames than its utterance has."""
