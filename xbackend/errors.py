@@ -29,6 +29,18 @@ class StateError(XBackendError, ValueError):
     """Names or shapes of a state do not fit the model."""
 
 
+class CheckpointError(XBackendError, ValueError, OSError):
+    """A checkpoint cannot be written, or is no whole file of a format that can be read."""
+
+
+class TooLargeError(XBackendError, MemoryError):
+    """A problem needs more memory than there is."""
+
+
+class KernelError(XBackendError, RuntimeError):
+    """A kernel cannot be built or run, or cannot do what autograd asks of it."""
+
+
 class TrainingError(XBackendError, RuntimeError):
     """Training cannot start or go on."""
 
@@ -39,3 +51,7 @@ class SlowPathWarning(UserWarning):
 
 class InfeasibleTargetWarning(UserWarning):
     """A CTC target needs more frames than its utterance has."""
+
+
+class SettingsWarning(UserWarning):
+    """A checkpoint was made with other settings than those it is loaded into."""
