@@ -1,0 +1,21 @@
+"""What this build of PyTorch can do on a GPU. Asking creates no CUDA context."""
+
+import torch
+
+from xbackend._kernels.cuda.build import Build
+
+
+def _nccl_version() -> str | None:
+    if not (torch.distributed.is_available() and torch.distributed.is_nccl_available()):
+        return None
+    return ".".join(map(str, torch.cuda.nccl.version()[:3]))
+
+
+def build() -> Build:
+    title = f"PyTorch {torch.__version__}"
+    replace = "Install another build of PyTorch: https://pytorch.org/get-started/locally/"
+    if torch.version.cuda is None:
+        return Build(title, replace=replace)
+    major, minor = map(int, torch.version.cuda.split(".")[:2])
+    targets = tuple(torch.cuda.get_arch_list())
+    return Build(title, (major, minor), targets, replace, uses_nccl=True, nccl=_nccl_version())

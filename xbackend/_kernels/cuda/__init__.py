@@ -1,0 +1,1 @@
+"""The CUDA kernels of CTC, and what the machine's driver can run."""

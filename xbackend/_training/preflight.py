@@ -1,0 +1,186 @@
+"""Cheap checks of a machine's GPUs, before a job starts. They create no CUDA context."""
+
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from xbackend._core import registry
+from xbackend._core.devices import Device
+from xbackend._kernels.cuda import driver
+from xbackend._kernels.cuda.build import Build
+from xbackend.errors import DeviceError
+
+_MIB = 2**20
+_SHARED_MEMORY = Path("/dev/shm")
+_INFINIBAND = Path("/dev/infiniband")
+# Docker's default is 64 MiB, and the 1 GiB that NVIDIA advises is seldom all free.
+_ENOUGH_SHARED_MEMORY = 512 * _MIB
+_ENOUGH_LOCKED_MEMORY = _MIB
+_ENOUGH_LOCKED_MEMORY_FOR_INFINIBAND = 1024 * _MIB
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check. An "error" stops a job; a "warning" may, or slows it."""
+
+    check: str
+    status: Literal["ok", "warning", "error"]
+    message: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.message} {self.fix}".rstrip()
+
+
+def _dotted(version: driver.Version) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def check_driver() -> Finding:
+    found = driver.probe()
+    if found.failure:
+        return Finding(
+            "driver",
+            "error",
+            f"NVIDIA's driver does not start: {found.failure}.",
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Reboot after updating the driver. "
+            "Start Docker with --gpus all.",
+        )
+    if found.version is None:
+        return Finding("driver", "ok", "There is no NVIDIA driver, so only the CPU is used.")
+    message = f"It runs CUDA up to {_dotted(found.version)} and sees {len(found.cards)} GPU(s)."
+    return Finding("driver", "ok", message)
+
+
+def check_build(name: str, build: Build, indices: Sequence[int]) -> Iterator[Finding]:
+    """Compare a CUDA build with the driver, and with each of the cards `indices`."""
+    found = driver.probe()
+    if build.runtime is None or found.version is None or not found.cards:
+        return
+    if build.failure:
+        message = f"{build.title} can run no kernel: {build.failure}."
+        yield Finding(f"{name} runtime", "error", message, build.replace)
+        return
+    versions = (
+        f"{build.title} is built for CUDA {_dotted(build.runtime)}; "
+        f"the driver runs up to {_dotted(found.version)}."
+    )
+    # Within one major version, a driver runs the machine code of later runtimes.
+    if found.version[0] < build.runtime[0]:
+        yield Finding(
+            f"{name} runtime", "error", versions, f"Update the driver. Or: {build.replace}"
+        )
+        return
+    yield Finding(f"{name} runtime", "ok", versions)
+    for index in indices:
+        if build.targets and index < len(found.cards):
+            yield _check_card(f"{name} cuda:{index}", build, found.cards[index])
+
+
+def _check_card(check: str, build: Build, card: driver.Card) -> Finding:
+    subject = f"{card.name} is sm_{card.architecture}"
+    if build.runs_natively(card.architecture):
+        return Finding(check, "ok", f"{subject}, which {build.title} supports.")
+    lacking = f"{subject}, and {build.title} has code only for {', '.join(build.targets)}."
+    if build.runs_through_ptx(card.architecture):
+        message = f"{lacking} The driver must translate its PTX, which slows the start."
+        return Finding(check, "warning", message, build.replace)
+    return Finding(check, "error", lacking, build.replace)
+
+
+def check_shared_memory(gpus: int) -> Iterator[Finding]:
+    if not _SHARED_MEMORY.is_dir():
+        return
+    free = shutil.disk_usage(_SHARED_MEMORY).free
+    message = f"/dev/shm has {free // _MIB} MiB free."
+    if gpus < 2 or free >= _ENOUGH_SHARED_MEMORY:
+        yield Finding("shared memory", "ok", message)
+    else:
+        yield Finding(
+            "shared memory",
+            "warning",
+            f"{message} NCCL connects GPUs through it, and can fail with an 'unhandled' error.",
+            "Start Docker with --shm-size=1g or --ipc=host.",
+        )
+
+
+def check_locked_memory(gpus: int) -> Iterator[Finding]:
+    if sys.platform == "win32":
+        return
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        yield Finding("locked memory", "ok", "There is no limit.")
+        return
+    message = f"The limit is {limit // 1024} KiB."
+    enough = _ENOUGH_LOCKED_MEMORY_FOR_INFINIBAND if _INFINIBAND.exists() else _ENOUGH_LOCKED_MEMORY
+    if gpus < 2 or limit >= enough:
+        yield Finding("locked memory", "ok", message)
+    else:
+        yield Finding(
+            "locked memory",
+            "warning",
+            f"{message} NCCL pins its buffers, and can fail with an 'unhandled' error.",
+            "Start Docker with --ulimit memlock=-1, or run `ulimit -l unlimited`.",
+        )
+
+
+def check_nccl(backend: str, build: Build, gpus: int) -> Iterator[Finding]:
+    if build.nccl:
+        yield Finding(f"{backend} NCCL", "ok", f"NCCL {build.nccl} loads.")
+    elif build.uses_nccl and gpus > 1:
+        message = f"{build.title} has no NCCL, which several GPUs need."
+        yield Finding(f"{backend} NCCL", "error", message, f"Use one GPU. Or: {build.replace}")
+
+
+def _findings(backend: str, indices: list[int]) -> Iterator[Finding]:
+    build: Build = registry.part(backend, "gpu").build()
+    yield check_driver()
+    yield from check_build(backend, build, sorted(set(indices)))
+    if not build.uses_nccl:
+        return
+    yield from check_nccl(backend, build, len(indices))
+    yield from check_shared_memory(len(indices))
+    yield from check_locked_memory(len(indices))
+    for index in sorted({index for index in indices if indices.count(index) > 1}):
+        message = f"cuda:{index} is listed twice, and NCCL takes one process for each GPU."
+        yield Finding("devices", "error", message, "List each GPU once.")
+
+
+def _problems(backend: str, devices: Sequence[Device]) -> list[Finding]:
+    indices = [device.index or 0 for device in devices if device.type == "cuda"]
+    return [each for each in _findings(backend, indices) if each.status != "ok"] if indices else []
+
+
+def _listed(findings: Sequence[Finding]) -> str:
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    masked = "" if mask is None else f"\n  CUDA_VISIBLE_DEVICES is {mask!r}."
+    lines = "".join(f"\n  {finding}" for finding in findings)
+    return f"{lines}{masked}\nRun `xbackend doctor` for the full report."
+
+
+def check(backend: str, devices: Sequence[Device]) -> None:
+    """Raise for a fault that is certain to stop a job on this machine's `devices`; else warn."""
+    problems = _problems(backend, devices)
+    if any(problem.status == "error" for problem in problems):
+        names = ",".join(map(str, devices))
+        raise DeviceError(f"{backend} cannot train on {names}:{_listed(problems)}")
+    for problem in problems:
+        warnings.warn(str(problem), RuntimeWarning, stacklevel=3)
+
+
+def explain(backend: str, devices: Sequence[Device]) -> str:
+    """Text to attach to a job's failure: this machine's problems, or "" when it has none."""
+    try:
+        problems = _problems(backend, devices)
+    except Exception as error:  # must not replace the failure that it explains
+        return f"The GPUs could not be checked either ({type(error).__name__}: {error})."
+    return (
+        f"This machine has problems that may be the cause:{_listed(problems)}" if problems else ""
+    )
