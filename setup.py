@@ -1,3 +1,31 @@
-from setuptools import setup
+"""Builds the CTC kernel. The metadata is in setup.cfg."""
 
-setup()
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+KERNELS = Path("xbackend/_kernels")
+
+kernel = Extension(
+    "xbackend._kernels._native",
+    sources=sorted(path.as_posix() for path in KERNELS.glob("native/*.cpp")),
+    depends=sorted(path.as_posix() for path in [*KERNELS.glob("*.h"), *KERNELS.glob("native/*.h")]),
+    language="c++",
+    extra_compile_args=[
+        "-std=c++17",
+        "-O2",
+        "-g0",
+        "-pthread",
+        "-fvisibility=hidden",
+        # The kernel says itself where to fuse, and must see NaN and infinity.
+        "-fno-fast-math",
+        "-ffp-contract=off",
+        "-Wno-psabi",
+    ],
+    extra_link_args=["-pthread"],
+    libraries=["dl"],
+    py_limited_api=True,
+    optional=True,  # with no compiler, the NumPy kernel runs and says so
+)
+
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})

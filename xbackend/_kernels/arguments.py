@@ -1,0 +1,227 @@
+"""Checks CTC arguments on the host, for every framework and device."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xbackend._core import registry
+from xbackend._core.host import host_array
+from xbackend._core.protocols import HostArray
+from xbackend._kernels.problem import Int32Array, Problem
+from xbackend.errors import ArgumentError, XBackendError
+
+LAYOUTS = ("BTV", "TBV")
+_LONGEST_AXIS = 2**29
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
+
+
+def whole_number(name: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise ArgumentError(f"{name} is {value!r}. Pass an integer.")
+
+
+def wrong_dtype(dtype: object) -> ArgumentError:
+    return ArgumentError(
+        f"logits have dtype {dtype}. Pass scores in float16, bfloat16, float32 or float64."
+    )
+
+
+@dataclass(slots=True)
+class Shape:
+    """The logits' axes, by meaning."""
+
+    batch: int
+    frames: int
+    classes: int
+    layout: str
+
+    @classmethod
+    def of(cls, shape: Sequence[int], layout: str) -> "Shape":
+        check_choice("layout", layout, LAYOUTS)
+        if len(shape) != 3 or shape[2] == 0 or max(shape) > _LONGEST_AXIS:
+            single = " Give a single utterance a batch axis." if len(shape) == 2 else ""
+            raise ArgumentError(
+                f"logits have shape {tuple(shape)}, but layout={layout!r} needs three axes, "
+                f"({', '.join(layout)}), with at least one class and none above 2**29.{single}"
+            )
+        return cls(shape[layout.index("B")], shape[layout.index("T")], shape[2], layout)
+
+    def __str__(self) -> str:
+        sizes = {"B": self.batch, "T": self.frames, "V": self.classes}
+        named = ", ".join(f"{axis}={sizes[axis]}" for axis in self.layout)
+        return f"logits of shape {tuple(sizes[axis] for axis in self.layout)} have {named}"
+
+    def other_layout(self, fits: bool) -> str:
+        other = LAYOUTS[self.layout == "BTV"]
+        return f" If the logits are ({', '.join(other)}), pass layout={other!r}." if fits else ""
+
+    def check_batch(self, name: str, shape: tuple[int, ...]) -> None:
+        if shape[0] != self.batch:
+            raise ArgumentError(
+                f"{name} has shape {shape}, for {shape[0]} utterances, but {self}. "
+                f"Give one for each utterance.{self.other_layout(shape[0] == self.frames)}"
+            )
+
+    def read_blank(self, blank: int) -> int:
+        index = whole_number("blank", blank)
+        if not -self.classes <= index < self.classes:
+            raise ArgumentError(
+                f"blank is {blank}, but {self}. Use 0 to {self.classes - 1}, or -1 for the last."
+            )
+        return index % self.classes
+
+    def read_frame_counts(self, input_lengths: Any) -> Int32Array:
+        if input_lengths is None:
+            return np.full(self.batch, self.frames, np.int32)
+        lengths = self.read_lengths("input_lengths", input_lengths)
+        if (index := _first_outside(lengths, self.frames)) is not None:
+            raise ArgumentError(
+                f"input_lengths[{index}] is {lengths[index]}, but {self}. Lengths go from 0 to "
+                f"{self.frames}; if the model subsamples, pass the lengths after it."
+            )
+        return lengths.astype(np.int32)
+
+    def read_lengths(self, name: str, given: Any) -> HostArray:
+        lengths = _integers(name, given)
+        if lengths.ndim != 1:
+            raise ArgumentError(
+                f"{name} has shape {lengths.shape}, but {self}. Pass shape ({self.batch},)."
+            )
+        self.check_batch(name, lengths.shape)
+        return lengths
+
+
+def _integers(name: str, given: Any) -> HostArray:
+    backend = registry.array_backend(given)
+    try:
+        array = registry.arrays(backend).to_numpy(given) if backend else host_array(given)
+    except XBackendError as error:
+        raise ArgumentError(f"{name} is no array of integers: {error}") from error
+    if array.dtype.kind in "iu":
+        return array
+    if array.size == 0:
+        return np.empty(array.shape, np.int64)
+    raise ArgumentError(
+        f"{name}, of shape {array.shape}, has dtype {array.dtype}. Pass integers: "
+        "nothing is rounded for you."
+    )
+
+
+def _first_outside(values: HostArray, highest: int) -> int | None:
+    listed = values.tolist()
+    if not listed or (min(listed) >= 0 and max(listed) <= highest):
+        return None
+    return next(index for index, value in enumerate(listed) if not 0 <= value <= highest)
+
+
+def is_list_of_rows(targets: Any) -> bool:
+    return isinstance(targets, list | tuple) and any(
+        isinstance(row, Sequence) or getattr(row, "ndim", 0) for row in targets[:1]
+    )
+
+
+def _pad_rows(rows: Sequence[Any]) -> tuple[HostArray, HostArray]:
+    arrays = [_integers(f"targets[{index}]", row) for index, row in enumerate(rows)]
+    for index, row in enumerate(arrays):
+        if row.ndim != 1:
+            raise ArgumentError(
+                f"targets[{index}] has shape {row.shape}. Each target is a sequence of labels."
+            )
+    sizes = np.array([len(row) for row in arrays])
+    padded = np.zeros((len(arrays), sizes.max()), np.int64)
+    for index, row in enumerate(arrays):
+        padded[index, : len(row)] = np.minimum(row, 2**63 - 1) if row.dtype == np.uint64 else row
+    return padded, sizes
+
+
+def _read_flat(shape: Shape, flat: HostArray, target_lengths: Any) -> tuple[HostArray, HostArray]:
+    counts = shape.read_lengths("target_lengths", target_lengths)
+    if _first_outside(counts, len(flat)) is not None or counts.sum() != len(flat):
+        raise ArgumentError(
+            f"The flat targets have shape {flat.shape}, but target_lengths is {counts}. "
+            f"The lengths must be 0 or more and add up to {len(flat)}."
+        )
+    return flat, counts
+
+
+def _read_targets(
+    shape: Shape, targets: Any, target_lengths: Any, ignore_id: int
+) -> tuple[HostArray, HostArray]:
+    """The labels end to end, and the number in each target."""
+    padded, sizes = (
+        _pad_rows(targets) if is_list_of_rows(targets) else (_integers("targets", targets), None)
+    )
+    if padded.ndim == 1 and target_lengths is not None:
+        return _read_flat(shape, padded, target_lengths)
+    if padded.shape == (0,) and shape.batch == 0:
+        return padded, padded
+    if padded.ndim != 2:
+        raise ArgumentError(
+            f"targets has shape {padded.shape}, and {shape}. Pass a padded (B, L) array, "
+            "a list of B sequences, or flat labels together with target_lengths."
+        )
+    shape.check_batch("targets", padded.shape)
+    width = padded.shape[1]
+    positions = np.arange(width)
+    if target_lengths is None:
+        given = padded != ignore_id
+        if sizes is not None:
+            given &= positions < sizes[:, None]
+        counts = (given * (positions + 1)).max(axis=1, initial=0)
+    else:
+        counts = shape.read_lengths("target_lengths", target_lengths)
+        index = _first_outside(counts, width)
+        if index is None and sizes is not None and (counts > sizes).any():
+            index = int((counts > sizes).argmax())
+        if index is not None:
+            room = width if sizes is None else sizes[index]
+            raise ArgumentError(
+                f"target_lengths[{index}] is {counts[index]}, but that row of targets, of shape "
+                f"{padded.shape}, has {room} entries. Its length goes from 0 to {room}."
+            )
+    return padded[positions < counts[:, None]], counts
+
+
+def _bad_label(
+    shape: Shape, labels: HostArray, counts: Int32Array, blank: int, ignore_id: int
+) -> ArgumentError:
+    index = int(((labels < 0) | (labels >= shape.classes) | (labels == blank)).argmax())
+    utterance = int(np.searchsorted(np.cumsum(counts), index, side="right"))
+    label, position = labels[index], index - counts[:utterance].sum()
+    if label == blank:
+        fault = "which is the blank"
+        fix = "Leave blanks out of targets, or set `blank` to the class that your model uses."
+    else:
+        fault = f"which is outside 0 to {shape.classes - 1}"
+        fix = "Give the model one output for each label, and one for the blank."
+    if label < 0 or (labels[index : index - position + counts[utterance]] == blank).all():
+        padding = f"Padding must follow the labels and equal ignore_id ({ignore_id}), "
+        padding += "or lie past target_lengths."
+        fix = padding if label < 0 else f"{fix} {padding}"
+    return ArgumentError(
+        f"The target of utterance {utterance} has label {label} at position {position}, {fault} "
+        f"({shape}). {fix}"
+    )
+
+
+def read_problem(
+    shape: Shape, targets: Any, input_lengths: Any, target_lengths: Any, blank: int, ignore_id: int
+) -> Problem:
+    """A checked problem, except that its targets may not fit their frames: see `find_misfits`."""
+    blank, ignore_id = shape.read_blank(blank), whole_number("ignore_id", ignore_id)
+    labels, counts = _read_targets(shape, targets, target_lengths, ignore_id)
+    frame_counts, label_counts = shape.read_frame_counts(input_lengths), counts.astype(np.int32)
+    if labels.size and (labels.min() < 0 or labels.max() >= shape.classes or blank in labels):
+        raise _bad_label(shape, labels, label_counts, blank, ignore_id)
+    return Problem(frame_counts, label_counts, labels.astype(np.int32), blank)

@@ -1,0 +1,199 @@
+"""CTC for one utterance in NumPy: slow, and right for logits of any size.
+
+It serves the utterances that are beyond the native kernel's range, and all of them where there is
+no native kernel. Log-probabilities are float64 while that is accurate. When every path crosses a
+mask such as -1e30, which would swallow the rest of a sum, they are unbounded integers.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from xbackend._core.protocols import HostArray
+from xbackend._kernels import memory
+
+_LARGEST_FLOAT_LOSS = 1e7
+_BLOCK = 1 << 18  # logits normalised at a time
+
+Combine = Callable[[HostArray, HostArray], HostArray]
+
+
+class _Floats:
+    never: Any = -math.inf
+    dtype: Any = np.float64
+    bytes_each = 8
+
+    def encode(self, values: HostArray) -> HostArray:
+        return values
+
+    def decode(self, values: HostArray) -> HostArray:
+        return values
+
+    def to_float(self, value: Any) -> float:
+        return float(value)
+
+    def add(self, a: HostArray, b: HostArray) -> HostArray:
+        return np.logaddexp(a, b)
+
+
+class _Integers(_Floats):
+    """Fixed point."""
+
+    point = 50
+    never = -(1 << 1200)  # below any sum of finite logits
+    dtype = object
+    bytes_each = 200
+
+    def encode(self, values: HostArray) -> HostArray:
+        def fixed(value: float) -> int:
+            if value == -math.inf:
+                return self.never
+            numerator, denominator = value.as_integer_ratio()
+            return (numerator << self.point) // denominator
+
+        return np.array([fixed(value) for value in values.tolist()], object)
+
+    def decode(self, values: HostArray) -> HostArray:
+        """For values whose exponential is wanted: those below -1000 become -1000."""
+        return np.maximum(values, -1000 << self.point).astype(np.float64) / (1 << self.point)
+
+    def to_float(self, value: Any) -> float:
+        return (
+            -math.inf
+            if value < -(1 << 1024 + self.point) + (1 << 1020)
+            else value / (1 << self.point)
+        )
+
+    def add(self, a: HostArray, b: HostArray) -> HostArray:
+        excess = np.log1p(np.exp(self.decode(-abs(a - b))))
+        return np.maximum(a, b) + (excess * (1 << self.point)).astype(np.int64).astype(object)
+
+
+class _Lattice:
+    """State 2i + 1 is label i, and the even states are blanks."""
+
+    def __init__(self, logits: HostArray, target: HostArray, blank: int) -> None:
+        self.logits = logits
+        self.classes = np.full(2 * len(target) + 1, blank)
+        self.classes[1::2] = target
+        self.distinct, self.columns = np.unique(self.classes, return_inverse=True)
+        self.may_skip = self.classes[2:] != self.classes[:-2]
+        self.peaks, self.log_totals = np.empty((2, len(logits)))
+        for block in self.blocks():
+            scores = logits[block].astype(np.float64)
+            self.peaks[block] = scores.max(axis=1)
+            self.log_totals[block] = np.log(np.exp(scores - self.peaks[block, None]).sum(axis=1))
+        self.has_nan = bool(np.isnan(self.log_totals).any())
+        self.segment = math.isqrt(len(logits)) + 1
+        self.numbers = _Floats()
+
+    def blocks(self) -> Iterator[slice]:
+        step = max(1, _BLOCK // self.logits.shape[1])
+        return (slice(start, start + step) for start in range(0, len(self.logits), step))
+
+    def emissions(self, frame: int) -> HostArray:
+        encode, at = self.numbers.encode, slice(frame, frame + 1)
+        scores = encode(self.logits[frame, self.distinct].astype(np.float64))
+        return (scores - encode(self.peaks[at]) - encode(self.log_totals[at]))[self.columns]
+
+    def spread(self, scores: HostArray, combine: Combine, may_skip: HostArray) -> HostArray:
+        reached = scores.copy()
+        reached[1:] = combine(scores[1:], scores[:-1])
+        reached[2:][may_skip] = combine(reached[2:][may_skip], scores[:-2][may_skip])
+        return reached
+
+    def start(self) -> HostArray:
+        scores = np.full(len(self.classes), self.numbers.never, self.numbers.dtype)
+        scores[0] = 0
+        return scores
+
+    def _advance(self, scores: HostArray, frame: int) -> HostArray:
+        return self.spread(scores, self.combine, self.may_skip) + self.emissions(frame)
+
+    def _sweep(self, best_only: bool) -> None:
+        size = 2 * self.segment * len(self.classes) * self.numbers.bytes_each
+        memory.require(size, f"{len(self.logits)} frames and {len(self.classes) // 2} labels")
+        self.combine: Combine = np.maximum if best_only else self.numbers.add
+        self._saved = []
+        scores = self.start()
+        for frame in range(len(self.logits)):
+            if frame % self.segment == 0:
+                self._saved.append(scores)
+            scores = self._advance(scores, frame)
+        self.total = (self.combine(scores[-1:], scores[-2:-1]) if len(scores) > 1 else scores)[0]
+
+    def _may_have_overflowed(self) -> bool:
+        magnitudes = (np.abs(self.logits[block], dtype=np.float64) for block in self.blocks())
+        return any(((each > 1e290) & (each < math.inf)).any() for each in magnitudes)
+
+    def solve(self, best_only: bool) -> float:
+        """Minus the log-probability of all paths, or of the best. Sets `possible`."""
+        self._sweep(best_only)
+        self.possible = self.total > -math.inf
+        if self.total < -_LARGEST_FLOAT_LOSS and (self.possible or self._may_have_overflowed()):
+            self.numbers = _Integers()
+            self._sweep(best_only)
+            self.possible = self.total > self.numbers.never // 2
+        return max(0.0, -self.numbers.to_float(self.total))
+
+    def backwards(self) -> Iterator[tuple[int, HostArray]]:
+        """Each frame's forward scores, last frame first, recomputed a segment at a time."""
+        while self._saved:
+            scores = self._saved.pop()
+            first = len(self._saved) * self.segment
+            history = []
+            for frame in range(first, min(first + self.segment, len(self.logits))):
+                scores = self._advance(scores, frame)
+                history.append((frame, scores))
+            yield from reversed(history)
+
+
+def loss(
+    logits: HostArray, target: HostArray, blank: int, gradient: HostArray | None, weight: float
+) -> float:
+    """The loss of (T, V) logits. `gradient`, if given, receives its gradient times `weight`."""
+    with np.errstate(all="ignore"):
+        lattice = _Lattice(logits, target, blank)
+        value = math.nan if lattice.has_nan else lattice.solve(best_only=False)
+        if gradient is None:
+            return value
+        if lattice.has_nan or not lattice.possible:
+            gradient[...] = math.nan if lattice.has_nan else 0
+            return value
+        numbers, following = lattice.numbers, lattice.start()
+        for frame, scores in lattice.backwards():
+            following = lattice.spread(following, numbers.add, lattice.may_skip[::-1])
+            posteriors = np.exp(numbers.decode(scores + following[::-1] - lattice.total))
+            row = logits[frame].astype(np.float64)
+            row = np.exp(row - lattice.peaks[frame] - lattice.log_totals[frame])
+            row[lattice.distinct] -= np.bincount(lattice.columns, posteriors / posteriors.sum())
+            gradient[frame] = row * weight
+            following = following + lattice.emissions(frame)[::-1]
+        return value
+
+
+def align(
+    logits: HostArray,
+    target: HostArray,
+    blank: int,
+    states: HostArray,
+    log_probabilities: HostArray,
+) -> None:
+    """Fill in the best path. Where there is none, `states` gets -1."""
+    with np.errstate(all="ignore"):
+        lattice = _Lattice(logits, target, blank)
+        if not lattice.has_nan:
+            lattice.solve(best_only=True)
+        if lattice.has_nan or not lattice.possible:
+            states[...] = -1
+            return
+        state, reach = len(lattice.classes) - 1, 1
+        for frame, scores in lattice.backwards():
+            # Of equally good states, the latest, as in the native kernel.
+            state = max(range(state, max(0, state - reach) - 1, -1), key=scores.__getitem__)
+            reach = 2 if state >= 2 and lattice.may_skip[state - 2] else 1
+            states[frame] = state
+        chosen = logits[np.arange(len(logits)), lattice.classes[states]]
+        log_probabilities[...] = chosen - lattice.peaks - lattice.log_totals

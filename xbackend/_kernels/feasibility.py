@@ -1,0 +1,91 @@
+"""Targets that need more frames than their utterances have."""
+
+import sys
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from xbackend._kernels.problem import Problem
+from xbackend.errors import ArgumentError, InfeasibleTargetWarning
+
+_NAMED = 5
+_FIX = (
+    "A target needs a frame for each label, and one more between equal neighbours. "
+    "Subsample less, use longer units, or leave such utterances out."
+)
+
+
+class Misfit(NamedTuple):
+    utterance: int
+    needed: int
+    frames: int
+
+
+def find_misfits(problem: Problem) -> list[Misfit]:
+    frames, counts = problem.frame_counts.tolist(), problem.label_counts.tolist()
+    tight = [index for index, count in enumerate(counts) if 2 * count - 1 > frames[index]]
+    if not tight:
+        return []
+    targets = problem.targets()
+    needs = (counts[b] + int(np.count_nonzero(targets[b][1:] == targets[b][:-1])) for b in tight)
+    return [
+        Misfit(b, need, frames[b]) for b, need in zip(tight, needs, strict=True) if need > frames[b]
+    ]
+
+
+def without(problem: Problem, misfits: list[Misfit]) -> Problem:
+    """The problem in which those utterances have no frames and no labels."""
+    kept = np.ones(len(problem.frame_counts), bool)
+    kept[[misfit.utterance for misfit in misfits]] = False
+    return Problem(
+        problem.frame_counts * kept,
+        problem.label_counts * kept,
+        problem.labels[np.repeat(kept, problem.label_counts)],
+        problem.blank,
+    )
+
+
+def _describe(misfits: list[Misfit]) -> str:
+    named = "; ".join(
+        f"utterance {each.utterance} needs {each.needed} frames and has {each.frames}"
+        for each in misfits[:_NAMED]
+    )
+    more = f"; and {len(misfits) - _NAMED} more" if len(misfits) > _NAMED else ""
+    return f"A CTC target does not fit its frames: {named}{more}."
+
+
+def refusal(misfits: list[Misfit]) -> ArgumentError:
+    return ArgumentError(f"{_describe(misfits)} {_FIX}")
+
+
+class _Tally:
+    """Counts afresh inside `warnings.catch_warnings`, as Python's own record of warnings does."""
+
+    filters: object = None
+    batches = 0
+    utterances = 0
+
+
+def warn(misfits: list[Misfit]) -> None:
+    """Warn for the first three batches that have misfits, then for the 10th, the 100th, ..."""
+    if _Tally.filters is not warnings.filters:
+        _Tally.filters, _Tally.batches, _Tally.utterances = warnings.filters, 0, 0
+    batches, utterances = _Tally.batches + 1, _Tally.utterances + len(misfits)
+    if batches <= 3 or str(batches).rstrip("0") == "1":
+        upcoming = f"the next warning comes at batch {10 ** len(str(batches))}"
+        so_far = f" So far: {utterances} utterances in {batches} batches; {upcoming}."
+        warnings.warn(
+            f"{_describe(misfits)} Such an utterance gets loss 0 and gradient 0. {_FIX}"
+            + (so_far if batches >= 3 else ""),
+            InfeasibleTargetWarning,
+            stacklevel=_callers_level(),
+        )
+    _Tally.batches, _Tally.utterances = batches, utterances
+
+
+def _callers_level() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("xbackend."):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,68 @@
+"""Refuses a problem that cannot fit, before the system would kill the process for it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from xbackend.errors import TooLargeError
+
+UNCHECKED_BYTES = 256 << 20  # below this, asking the system costs more than it protects
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _field(path: Path, name: str) -> int:
+    rows = map(str.split, path.read_text().splitlines())
+    return next(int(row[1]) for row in rows if row[0] == name)
+
+
+def _container_room() -> Iterator[int]:
+    """What each control group above this process has left, counting file cache as free."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            root, limit, used, cache = _CGROUPS, "max", "current", ""
+        elif "memory" in controllers.split(","):
+            root, limit, used, cache = (
+                _CGROUPS / "memory",
+                "limit_in_bytes",
+                "usage_in_bytes",
+                "total_",
+            )
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (root / each for each in (own, *own.parents)):
+            try:
+                yield (
+                    int((folder / f"memory.{limit}").read_text())
+                    - int((folder / f"memory.{used}").read_text())
+                    + _field(folder / "memory.stat", f"{cache}inactive_file")
+                    + _field(folder / "memory.stat", f"{cache}active_file")
+                )
+            except (OSError, ValueError, StopIteration):
+                continue  # no limit at this level
+
+
+def available_bytes() -> int:
+    try:
+        return min([_field(Path("/proc/meminfo"), "MemAvailable:") * 1024, *_container_room()])
+    except (OSError, ValueError, StopIteration):
+        pass  # not Linux
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return sys.maxsize
+
+
+def too_large(needed: int, problem: str) -> TooLargeError:
+    return TooLargeError(
+        f"CTC on {problem} needs {needed / 1e9:,.2f} GB of memory, which this process cannot get "
+        f"({available_bytes() / 1e9:,.2f} GB are free, before any ulimit). "
+        "Use a smaller batch, or cut the recording into parts."
+    )
+
+
+def require(needed: int, problem: str) -> None:
+    if needed > UNCHECKED_BYTES and needed > available_bytes():
+        raise too_large(needed, problem)

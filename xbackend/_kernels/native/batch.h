@@ -1,0 +1,33 @@
+// Spreads a batch over threads, and gives each its workspace.
+#pragma once
+
+#include <vector>
+
+#include "kernel.h"
+#include "threads.h"
+
+namespace xb {
+
+struct Batch {
+  std::vector<Utterance> utterances;
+  const Kernels* kernels;
+  size_t number_bytes;
+  Team team;
+  size_t memory_limit;
+};
+
+// Thrown before any work when the workspace is over the limit or cannot be allocated.
+struct NeedsMemory {
+  size_t bytes;
+};
+
+// A loss may be kUnresolved, and the gradient of those frames is then unspecified.
+void compute_losses(const Batch& batch, double* losses);
+
+// `states` and `log_probabilities` have a row of padded_frames for each utterance.
+void compute_alignments(const Batch& batch, double* losses, int32_t* states, double* log_probabilities);
+
+// Multiplies the gradient of each utterance's real frames by its weight.
+void scale_gradients(const Batch& batch);
+
+}  // namespace xb

@@ -1,0 +1,66 @@
+// Compiles the kernels for one instruction set. The including file defines XB_BUILD, XB_VECTOR_BYTES
+// and, to go beyond the compiler's baseline, XB_TARGET.
+//
+// Everything shared with other files is included before the target changes, and everything after it
+// is private to this file, so no wide instruction can reach a processor that lacks it.
+
+#include <new>
+#include <type_traits>
+#include <utility>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "kernel.h"
+
+#ifndef XB_RECORD_BYTES
+#define XB_RECORD_BYTES (256 << 10)
+#endif
+#ifndef XB_SEGMENT
+#define XB_SEGMENT 32
+#endif
+
+#define XB_PRAGMA_TEXT(text) _Pragma(#text)
+#define XB_PRAGMA(text) XB_PRAGMA_TEXT(text)
+#if defined(XB_TARGET) && defined(__clang__)
+XB_PRAGMA(clang attribute push(__attribute__((target(XB_TARGET))), apply_to = function))
+#elif defined(XB_TARGET)
+XB_PRAGMA(GCC target(XB_TARGET))
+#endif
+
+#include "../scaled.h"
+
+namespace xb {
+namespace {
+
+// In the order of their dependencies.
+#include "lanes.h"
+#include "exponential.h"
+#include "softmax.h"
+#include "emissions.h"
+#include "lattice.h"
+#include "half.h"
+#include "loss.h"
+#include "viterbi.h"
+
+template <class R>
+void scale(char* frame, int classes, double factor) {
+  RowSoftmax<R>::scale(reinterpret_cast<R*>(frame), classes, R(factor));
+}
+
+template <class R>
+constexpr Kernels kKernels = {
+    {Loss<R>::workspace_bytes, Loss<R>::prepare, Loss<R>::sweep_in, Loss<R>::join, Loss<R>::sweep_out},
+    {Viterbi<R>::workspace_bytes, Viterbi<R>::run},
+    scale<R>};
+
+}  // namespace
+
+const Build XB_BUILD = {kKernels<float>, kKernels<double>};
+
+}  // namespace xb
+
+#if defined(XB_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif

@@ -1,0 +1,265 @@
+// From logits to probabilities, and from posteriors to the gradient, W frames (a chunk) at a time.
+//
+// A chunk's table has one vector per column, whose lanes are the frames. Handing each label its
+// class's probability, and summing the posteriors of a class, are then vector transposes in place
+// of gathers and scatters.
+//
+// With few classes ("dense") each class is a column and the softmax runs down the table. With many,
+// the columns are the target's classes and the softmax runs along each frame.
+
+struct Columns {
+  bool dense;
+  int count, blank;
+  int32_t* classes;  // each column's class, unless dense
+};
+
+template <class R>
+class Emissions {
+ public:
+  using N = Lanes<R>;
+  using Real = typename N::Real;
+  using Int = typename N::Int;
+  using Exp = Exponential<R>;
+  static constexpr int W = N::kWidth;
+
+  // A probability is probabilities[column], times 2^exponents[column] where those exist.
+  struct Table {
+    const Real* probabilities;
+    const Int* exponents;
+  };
+
+  // The tables of `kept_chunks` consecutive chunks exist at a time.
+  void reserve(Arena& arena, int max_columns, int chunks, int kept_chunks) {
+    kept_chunks_ = kept_chunks;
+    probabilities_ = arena.take<Real>(size_t(kept_chunks) * max_columns);
+    has_exponents_ = arena.take<bool>(kept_chunks);
+    normalizers_ = arena.take<Normalizer>(chunks);
+    scores_ = arena.take<Real>(max_columns);
+    exponents_ = arena.take<Int>(size_t(kept_chunks) * max_columns);
+  }
+
+  void start(const Utterance& utterance, const Columns& columns, int frames, bool reversed) {
+    const ptrdiff_t first = reversed ? utterance.frames - 1 : 0, step = reversed ? -1 : 1;
+    logits_ = utterance.logits + first * utterance.logits_stride;
+    logits_step_ = step * utterance.logits_stride;
+    gradient_ = utterance.gradient ? utterance.gradient + first * utterance.gradient_stride : nullptr;
+    gradient_step_ = step * utterance.gradient_stride;
+    columns_ = columns;
+    frames_ = frames;
+    classes_ = utterance.classes;
+    weight_ = R(utterance.weight);
+    shift_ = 0;
+    deepest_ = -RowSoftmax<R>::kInfinity;
+  }
+
+  // Makes the chunk's table. False if a frame has NaN or is out of range.
+  bool compute(int chunk) {
+    if (!columns_.dense && !normalize_rows(chunk)) return false;
+    return tabulate(chunk);
+  }
+
+  // Makes the table of a chunk that `compute` has seen. Lanes past the last frame hold 1.
+  bool tabulate(int chunk) {
+    const int frames = frames_in(chunk), count = columns_.count, place = chunk % kept_chunks_;
+    Real* const table = probabilities_ + size_t(place) * count;
+    has_exponents_[place] = false;
+    if (frames > 0) {
+      Normalizer& normalizer = normalizers_[chunk];
+      if (columns_.dense) {
+        if (!read_all_classes(chunk, normalizer.shift)) return false;
+      } else {
+        read_target_classes(chunk);
+      }
+      const Exp exp(normalizer.shift);
+      Real sum = {}, least = N::all(1);
+      for (int u = 0; u < count; ++u) {
+        const Real term = exp(scores_[u]);
+        table[u] = term;
+        sum += term;
+        least = N::min(term, least);
+      }
+      if (columns_.dense) normalizer.total = sum;
+      const Real total = normalizer.total;
+      if (N::any(total != total)) return false;
+      if (N::any(least < N::max(total, N::all(1)) * kSmallest)) {
+        tabulate_with_exponents(place, normalizer);
+      } else {
+        for (int u = 0; u < count; ++u) table[u] /= total;
+      }
+    }
+    if (frames < W) fill_spare_lanes(place, frames);
+    return true;
+  }
+
+  XB_INLINE Table table(int chunk) const {
+    const int place = chunk % kept_chunks_;
+    const size_t start = size_t(place) * columns_.count;
+    return {probabilities_ + start, has_exponents_[place] ? exponents_ + start : nullptr};
+  }
+
+  // Writes the gradient of a chunk from each column's posterior, and clears the posteriors.
+  void write_gradient(int chunk, Real* posteriors) {
+    if (frames_in(chunk) == 0) {
+      for (int u = 0; u < columns_.count; ++u) posteriors[u] = Real{};
+    } else if (columns_.dense) {
+      write_all_classes(chunk, posteriors);
+    } else {
+      subtract_from_rows(chunk, posteriors);
+    }
+  }
+
+  // A bound on the log-probability of every finite logit that was too low and counted as -inf.
+  double deepest() const { return deepest_; }
+
+  // A posterior below this is left out, which also keeps a masked class's gradient at exactly 0.
+  static constexpr R kFaint = N::kSingle ? 0x1p-40 : 0x1p-80;
+
+ private:
+  struct Normalizer {  // a frame's sum of exp(logit) is total * 2^shift
+    Real shift, total;
+  };
+
+  static constexpr int kLeastExponent = 4 - N::kBias;
+  static constexpr R kSmallest = N::kSingle ? 0x1p-123 : 0x1p-1019;
+
+  XB_INLINE int frames_in(int chunk) const { return smaller(W, frames_ - chunk * W); }
+
+  XB_INLINE const R* logits(int frame) const {
+    return reinterpret_cast<const R*>(logits_ + frame * logits_step_);
+  }
+  XB_INLINE R* gradient(int frame) const {
+    return reinterpret_cast<R*>(gradient_ + frame * gradient_step_);
+  }
+
+  // Spare lanes repeat the last frame, so that padding is never read.
+  XB_INLINE void find_rows(int chunk, const R* (&rows)[W]) const {
+    XB_UNROLL for (int f = 0; f < W; ++f) rows[f] = logits(smaller(chunk * W + f, frames_ - 1));
+  }
+
+  // Leaves weight * softmax in the gradient.
+  bool normalize_rows(int chunk) {
+    using Row = RowSoftmax<R>;
+    Normalizer& normalizer = normalizers_[chunk];
+    R total = 1;
+    for (int f = 0, frame = chunk * W; f < W; ++f, ++frame) {
+      if (frame < frames_ && gradient_) {
+        total = Row::template shifted_total<true>(logits(frame), classes_, shift_, gradient(frame));
+        Row::scale(gradient(frame), classes_, weight_ / total);
+      } else if (frame < frames_) {
+        total = Row::template shifted_total<false>(logits(frame), classes_, shift_, nullptr);
+      }
+      if (total != total) return false;
+      normalizer.shift[f] = shift_;
+      normalizer.total[f] = total;
+    }
+    return true;
+  }
+
+  void read_target_classes(int chunk) {
+    const R* rows[W];
+    find_rows(chunk, rows);
+    for (int u = 0; u < columns_.count; ++u) {
+      scores_[u] = across(rows, columns_.classes[u], std::make_integer_sequence<int, W>());
+    }
+  }
+
+  template <int... kLane>
+  static XB_INLINE Real across(const R* (&rows)[W], int v, std::integer_sequence<int, kLane...>) {
+    return Real{rows[kLane][v]...};
+  }
+
+  bool read_all_classes(int chunk, Real& shift) {
+    const R* rows[W];
+    find_rows(chunk, rows);
+    Real peak = N::all(-RowSoftmax<R>::kInfinity);
+    for (int next = 0; next < classes_; next += W) {
+      const int v = smaller(next, classes_ - W);
+      Real tile[W];
+      XB_UNROLL for (int f = 0; f < W; ++f) tile[f] = N::load(rows[f] + v);
+      N::transpose(tile);
+      XB_UNROLL for (int i = 0; i < W; ++i) {
+        scores_[v + i] = tile[i];
+        peak = N::max(tile[i], peak);
+      }
+    }
+    shift = Exp::octaves(peak);
+    return !N::any(N::max(peak, -peak) >= Exp::kLargestPeak);
+  }
+
+  void tabulate_with_exponents(int place, const Normalizer& normalizer) {
+    const size_t start = size_t(place) * columns_.count;
+    const Exp exp(normalizer.shift);
+    const Real nothing = N::all(-RowSoftmax<R>::kInfinity);
+    Real deepest = nothing;
+    for (int u = 0; u < columns_.count; ++u) {
+      const Real x = scores_[u];
+      const Int too_low = x < Exp::kLowest;
+      deepest = N::max(too_low ? x : nothing, deepest);
+      const Scaled<N> term = exp.split(N::max(N::all(Exp::kLowest), x));
+      const Scaled<N> exact = normalized<N>({term.mantissa / normalizer.total, term.exponent});
+      const Int exponent = too_low ? N::splat(N::kZero) : exact.exponent;
+      const Int held = N::max(exponent, N::splat(kLeastExponent));
+      probabilities_[start + u] = shifted<N>(exact.mantissa, held);
+      exponents_[start + u] = exponent - held;
+    }
+    has_exponents_[place] = true;
+    const R least_log_total = -30 * Exp::kLn2;
+    deepest_ = larger(deepest_, N::largest(deepest - normalizer.shift * Exp::kLn2) - least_log_total);
+  }
+
+  void fill_spare_lanes(int place, int frames) {
+    const size_t start = size_t(place) * columns_.count;
+    Int spare = {};
+    for (int f = frames; f < W; ++f) spare[f] = -1;
+    for (size_t u = start; u < start + columns_.count; ++u) {
+      probabilities_[u] = spare ? N::all(1) : probabilities_[u];
+      if (has_exponents_[place]) exponents_[u] &= ~spare;
+    }
+  }
+
+  void write_all_classes(int chunk, Real* posteriors) {
+    const Table now = table(chunk);
+    const int frames = frames_in(chunk);
+    for (int u = 0; u < classes_; ++u) {
+      Real probability = now.probabilities[u];
+      if (now.exponents) probability = now.exponents[u] < 0 ? Real{} : probability;
+      scores_[u] = (probability - (posteriors[u] > kFaint ? posteriors[u] : Real{})) * weight_;
+      posteriors[u] = Real{};
+    }
+    for (int next = 0; next < classes_; next += W) {
+      const int v = smaller(next, classes_ - W);
+      Real tile[W];
+      XB_UNROLL for (int i = 0; i < W; ++i) tile[i] = scores_[v + i];
+      N::transpose(tile);
+      XB_UNROLL for (int f = 0; f < W; ++f) {
+        if (f < frames) N::store(gradient(chunk * W + f) + v, tile[f]);
+      }
+    }
+  }
+
+  void subtract_from_rows(int chunk, Real* posteriors) {
+    const int frames = frames_in(chunk);
+    for (int u = 0; u < columns_.count; ++u) {
+      const Int counts = posteriors[u] > kFaint;
+      if (N::any(counts)) {
+        const Real amounts = counts ? posteriors[u] * weight_ : Real{};
+        const int v = columns_.classes[u];
+        XB_UNROLL for (int f = 0; f < W; ++f) {
+          if (f < frames) gradient(chunk * W + f)[v] -= amounts[f];
+        }
+      }
+      posteriors[u] = Real{};
+    }
+  }
+
+  const char* logits_;
+  char* gradient_;
+  ptrdiff_t logits_step_, gradient_step_;
+  Columns columns_;
+  int frames_, classes_, kept_chunks_;
+  R weight_, shift_, deepest_;
+  Real *probabilities_, *scores_;
+  Int* exponents_;
+  bool* has_exponents_;
+  Normalizer* normalizers_;
+};

@@ -1,0 +1,66 @@
+// exp(x) / 2^shift on vectors. A softmax scaled by a whole power of two, rather than by
+// exp(max), never forms x - max, whose rounding would cost digits for a very negative x.
+
+template <class R>
+struct Exponential {
+  using N = Lanes<R>;
+  using Real = typename N::Real;
+  using Int = typename N::Int;
+
+  static constexpr R kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
+  // Down to kLowest, a whole number of octaves times kLn2High is exact.
+  static constexpr R kLowest = N::kSingle ? -22000 : -700000;
+  static constexpr R kLargestPeak = N::kSingle ? 16000 : 500000;
+  static constexpr R kLn2High = N::kSingle ? 0x1.63p-1 : 0x1.62e42ffp-1;
+  static constexpr R kLn2Low = N::kSingle ? -2.1219444005469057e-4 : -4.2009150726810846e-11;
+  // Adding this rounds to a whole number, and leaves that number in the low bits.
+  static constexpr R kRounder = N::kSingle ? 0x1.8p23 : 0x1.8p52;
+
+  explicit XB_INLINE Exponential(Real shift)
+      : rounder(kRounder + N::kBias - shift),
+        floor((shift - N::kBias) * kLn2),
+        ceiling((shift + N::kBias) * kLn2) {}
+
+  static XB_INLINE Real octaves(Real x) { return (x * kLog2E + kRounder) - kRounder; }
+
+  // Exactly 0 far below the shift, huge far above it, and NaN for NaN.
+  XB_INLINE Real operator()(Real x) const {
+    x = N::min(ceiling, N::max(floor, x));
+    const Real rounded = N::multiply_add(x, N::all(kLog2E), rounder);
+    return mantissa(x, rounded - rounder) * N::from_bits(N::to_exponent_field(N::bits(rounded)));
+  }
+
+  // For x from kLowest up. The mantissa is near 1, but not normal.
+  XB_INLINE Scaled<N> split(Real x) const {
+    const Real rounded = N::multiply_add(x, N::all(kLog2E), rounder);
+    return {mantissa(x, rounded - rounder), N::bits(rounded) - N::bits(N::all(kRounder + N::kBias))};
+  }
+
+ private:
+  static XB_INLINE Real mantissa(Real x, Real octaves) {
+    Real rest = N::multiply_add(octaves, N::all(-kLn2High), x);
+    rest = N::multiply_add(octaves, N::all(-kLn2Low), rest);
+    if constexpr (N::kSingle) {
+      // The least relative error, 1e-7, for |rest| <= ln(2) / 2.
+      constexpr R kMinimax[] = {0.00829022937, 0.0418983884, 0.166676402, 0.499991447, 0.999999702, 1};
+      return polynomial(rest, kMinimax);
+    } else {
+      constexpr R kTaylor[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800,
+                               1. / 362880,     1. / 40320,     1. / 5040,     1. / 720,
+                               1. / 120,        1. / 24,        1. / 6,        1. / 2,
+                               1,               1};
+      return polynomial(rest, kTaylor);
+    }
+  }
+
+  template <int kCount>
+  static XB_INLINE Real polynomial(Real x, const R (&coefficients)[kCount]) {
+    Real value = N::all(coefficients[0]);
+    XB_UNROLL for (int i = 1; i < kCount; ++i) {
+      value = N::multiply_add(value, x, N::all(coefficients[i]));
+    }
+    return value;
+  }
+
+  Real rounder, floor, ceiling;
+};

@@ -1,0 +1,129 @@
+// Half of an utterance, swept in from its end of the recording to the middle and then out again.
+// The second half is the first half's problem with the frames and the labels reversed.
+//
+// A small lattice records its shares on the way in. A large one saves its state once per segment of
+// chunks, and on the way out recomputes each segment only around the slots that have a posterior.
+
+template <class R>
+class Half {
+ public:
+  using L = Lattice<R>;
+  using Real = typename L::Real;
+  static constexpr int W = L::W;
+
+  L lattice;
+  Emissions<R> emissions;
+  bool in_range;
+
+  // `steps` is `frames`, or one more to end with a step that emits nothing.
+  void reserve(Arena& arena, const Utterance& utterance, int max_columns, int frames, int steps) {
+    lattice.reserve(arena, utterance.label_count);
+    frames_ = frames;
+    steps_ = steps;
+    slack_ = utterance.frames - utterance.label_count;
+    chunks_ = divide_up(steps, W);
+    wants_gradient_ = utterance.gradient;
+    if (!wants_gradient_) return emissions.reserve(arena, max_columns, chunks_, 1);
+
+    const size_t vectors = lattice.vectors, chunks = chunks_;
+    const size_t chunk_of_shares = vectors * W * sizeof(typename L::Shares);
+    keeps_tables_ = chunks * max_columns * sizeof(Real) <= kTableBytes;
+    records_ = keeps_tables_ && chunks * chunk_of_shares <= kRecordBytes;
+    segment_ = records_ ? chunks_ : divide_up(kSegmentFrames, W);
+    while (!records_ && size_t(segment_) * segment_ * W < 2 * chunks &&
+           chunks / segment_ * vectors * sizeof(typename L::Slots) > kSavedBytes) {
+      segment_ *= 2;
+    }
+    emissions.reserve(arena, max_columns, chunks_, keeps_tables_ ? chunks_ : segment_);
+    sums_ = arena.take<Real>(max_columns);
+    recorded_ = arena.take<Recorded>(segment_);
+    saved_ = arena.take<typename L::Slots>(records_ ? 0 : divide_up(chunks_, segment_) * vectors);
+    shares_ = arena.take<typename L::Shares>(vectors * W * segment_);
+  }
+
+  void sweep_in(const Utterance& utterance, const Columns& columns, bool reversed) {
+    emissions.start(utterance, columns, frames_, reversed);
+    columns_ = columns;
+    lattice.reset();
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      in_range = emissions.compute(chunk);
+      if (!in_range) return;
+      if (wants_gradient_ && !records_ && chunk % segment_ == 0) {
+        copy(lattice.slots, saved(chunk), needed(chunk, {0, lattice.vectors}));
+      }
+      advance(chunk, reachable(chunk), wants_gradient_ && records_);
+    }
+  }
+
+  // Starts from lattice.posteriors, those of the last step.
+  void sweep_out() {
+    for (int u = 0; u < columns_.count; ++u) sums_[u] = Real{};
+    Range live = lattice.trimmed({0, lattice.vectors});
+    for (int end = chunks_; end > 0;) {
+      const int first = (end - 1) / segment_ * segment_;
+      if (!records_) recompute(first, end, live);
+      for (; end > first; --end) {
+        const Recorded& recorded = recorded_[end - 1 - first];
+        live = lattice.retreat(recorded.shares, recorded.range, live, steps_in(end - 1),
+                               columns_.blank, sums_);
+        emissions.write_gradient(end - 1, sums_);
+      }
+    }
+  }
+
+ private:
+  static constexpr size_t kRecordBytes = XB_RECORD_BYTES, kTableBytes = 4 << 20, kSavedBytes = 2 << 20;
+  static constexpr int kSegmentFrames = XB_SEGMENT;
+
+  struct Recorded {
+    Range range;
+    typename L::Shares* shares;
+  };
+
+  XB_INLINE int steps_in(int chunk) const { return smaller(W, steps_ - chunk * W); }
+
+  // The slots that a path can have reached, and from which it can still reach the end.
+  XB_INLINE Range reachable(int chunk) const {
+    return {larger(0, chunk * W - slack_) / W, smaller(chunk + 1, lattice.vectors)};
+  }
+
+  // The part of `range` that the segment which starts at `chunk` can read.
+  Range needed(int chunk, Range range) const {
+    return range.within({larger(0, reachable(chunk).first - 1), reachable(chunk + segment_ - 1).end});
+  }
+
+  typename L::Slots* saved(int chunk) const {
+    return saved_ + size_t(chunk / segment_) * lattice.vectors;
+  }
+
+  static void copy(const typename L::Slots* from, typename L::Slots* to, Range range) {
+    for (int k = range.first; k < range.end; ++k) to[k] = from[k];
+  }
+
+  void advance(int chunk, Range range, bool record) {
+    typename L::Shares* shares = nullptr;
+    if (record) {
+      Recorded* const entry = recorded_ + chunk % segment_;
+      shares = entry == recorded_ ? shares_ : entry[-1].shares + entry[-1].range.size() * W;
+      *entry = {range, shares};
+    }
+    lattice.advance(emissions.table(chunk), columns_.blank, range, steps_in(chunk), shares);
+  }
+
+  // A path moves one slot per frame at most, so each earlier chunk needs one more vector.
+  void recompute(int first, int end, Range live) {
+    copy(saved(first), lattice.slots, needed(first, {live.first - (end - first) - 1, live.end}));
+    for (int chunk = first; chunk < end; ++chunk) {
+      if (!keeps_tables_) emissions.tabulate(chunk);
+      advance(chunk, reachable(chunk).within({live.first - (end - chunk), live.end}), true);
+    }
+  }
+
+  Columns columns_;
+  int frames_, steps_, slack_, chunks_, segment_;
+  bool wants_gradient_, records_, keeps_tables_;
+  Real* sums_;
+  Recorded* recorded_;
+  typename L::Slots* saved_;
+  typename L::Shares* shares_;
+};

@@ -1,0 +1,179 @@
+// The recursions over one chunk of frames.
+//
+// Slot i holds two states: label i and the blank before it. Going in, each state has the
+// probability of reaching it, as a mantissa and an exponent, and each addition can record the share
+// that one term has in its sum. Going out, the posterior flows back along those shares: plain
+// numbers that sum to 1 on every frame, and no probabilities to look up.
+
+struct Range {  // of vectors of slots
+  int first, end;
+  XB_INLINE int size() const { return end - first; }
+  XB_INLINE Range within(Range other) const {
+    return {larger(first, other.first), smaller(end, other.end)};
+  }
+};
+
+template <class R>
+struct Lattice {
+  using N = Lanes<R>;
+  using Real = typename N::Real;
+  using Int = typename N::Int;
+  using Table = typename Emissions<R>::Table;
+  static constexpr int W = N::kWidth;
+
+  struct Slots {
+    Scaled<N> blank, label;
+  };
+  struct Shares {
+    Real entered;  // of the previous label, in the blank's sum
+    Real stayed;   // of the label itself, in the label's sum
+  };
+  struct Posteriors {
+    Real blank, label;
+  };
+
+  int vectors;
+  int32_t* columns;  // each label's column in a table
+  Int* repeats;      // set where a label equals the one before, so that the blank is compulsory
+  Slots* slots;
+  Posteriors* posteriors;
+  Real* tile;  // a number per frame of a chunk and slot of a range
+  Int* exponent_tile;
+
+  void reserve(Arena& arena, int label_count) {
+    vectors = label_count / W + 1;
+    columns = arena.take<int32_t>(size_t(vectors) * W);
+    repeats = arena.take<Int>(vectors);
+    slots = arena.take<Slots>(vectors);
+    posteriors = arena.take<Posteriors>(vectors);
+    tile = arena.take<Real>(size_t(vectors) * W);
+    exponent_tile = arena.take<Int>(size_t(vectors) * W);
+  }
+
+  static XB_INLINE Scaled<N> zero() { return {N::all(1), N::splat(N::kZero)}; }
+
+  XB_INLINE void clear_posteriors(int k) { posteriors[k] = {Real{}, Real{}}; }
+
+  // The state before the first frame.
+  void reset() {
+    for (int k = 0; k < vectors; ++k) slots[k] = {zero(), zero()};
+    slots[0].blank.exponent[0] = 0;
+  }
+
+  // Takes `steps` frames. `shares`, unless null, receives steps * range.size() entries.
+  void advance(Table table, int blank, Range range, int steps, Shares* shares) {
+    spread(table.probabilities, range, tile);
+    if (table.exponents) {
+      spread(table.exponents, range, exponent_tile);
+      if (shares) advance<true, true>(table, blank, range, steps, shares);
+      else advance<true, false>(table, blank, range, steps, shares);
+    } else {
+      if (shares) advance<false, true>(table, blank, range, steps, shares);
+      else advance<false, false>(table, blank, range, steps, shares);
+    }
+  }
+
+  // Undoes `steps` frames whose shares were recorded over `recorded`, and adds their posteriors to
+  // `sums`, by column. Returns the range outside which the posterior is now faint.
+  Range retreat(const Shares* shares, Range recorded, Range live, int steps, int blank, Real* sums) {
+    if (live.first > 0) clear_posteriors(--live.first);
+    Range range = live.within(recorded);
+    const int width = range.size();
+    Posteriors* const cells = posteriors + range.first;
+    const Int* const repeat = repeats + range.first;
+    Real blanks[W] = {}, left = {};
+    for (int i = steps * width; i < W * width; ++i) tile[i] = Real{};
+    for (int f = steps - 1; f >= 0; --f) {
+      const Shares* const share = shares + f * recorded.size() + (range.first - recorded.first);
+      Real* const row = tile + f * width;
+      Real blank_sum = {};
+      left = Real{};
+      for (int k = width - 1; k >= 0; --k) {
+        const Posteriors now = cells[k];
+        row[k] = now.label;
+        blank_sum += now.blank;
+        const Real stayed = now.label * share[k].stayed, arrived = now.label - stayed;
+        const Real entered =
+            (now.blank + N::from_bits(N::bits(arrived) & ~repeat[k])) * share[k].entered;
+        cells[k] = {(now.blank + arrived) - entered, stayed + N::right_neighbours(entered, left)};
+        left = entered;
+      }
+      blanks[f] = blank_sum;
+    }
+    collect(range, sums);
+    N::transpose(blanks);
+    XB_UNROLL for (int i = 1; i < W; ++i) blanks[0] += blanks[i];
+    sums[blank] += blanks[0];
+    if (range.first > 0) posteriors[--range.first] = {Real{}, N::right_neighbours(Real{}, left)};
+    return trimmed(range);
+  }
+
+  Range trimmed(Range range) const {
+    const auto faint = [&](int k) {
+      return !N::any(posteriors[k].blank + posteriors[k].label > Emissions<R>::kFaint);
+    };
+    while (range.size() > 1 && faint(range.first)) ++range.first;
+    while (range.size() > 1 && faint(range.end - 1)) --range.end;
+    return range;
+  }
+
+ private:
+  // From a vector per column to a row per frame.
+  template <class V>
+  XB_INLINE void spread(const V* table, Range range, V* rows) const {
+    const int width = range.size();
+    const int32_t* column = columns + range.first * W;
+    for (int k = 0; k < width; ++k, column += W) {
+      Real block[W];
+      XB_UNROLL for (int i = 0; i < W; ++i) block[i] = (Real)table[column[i]];
+      N::transpose(block);
+      XB_UNROLL for (int f = 0; f < W; ++f) rows[f * width + k] = (V)block[f];
+    }
+  }
+
+  XB_INLINE void collect(Range range, Real* sums) const {
+    const int width = range.size();
+    const int32_t* column = columns + range.first * W;
+    for (int k = 0; k < width; ++k, column += W) {
+      Real block[W];
+      XB_UNROLL for (int f = 0; f < W; ++f) block[f] = tile[f * width + k];
+      N::transpose(block);
+      XB_UNROLL for (int i = 0; i < W; ++i) sums[column[i]] += block[i];
+    }
+  }
+
+  template <bool kExponents, bool kRecord>
+  void advance(Table table, int blank, Range range, int steps, Shares* shares) {
+    const int width = range.size();
+    Slots* const cells = slots + range.first;
+    const Int* const repeat = repeats + range.first;
+    // Right for the first frame only. Later it reaches just those slots that can no longer matter.
+    const Scaled<N> edge = range.first ? cells[-1].label : zero();
+    for (int f = 0; f < steps; ++f) {
+      const Real* const row = tile + f * width;
+      const Int* const exponent_row = exponent_tile + f * width;
+      const Real blank_probability = N::all(table.probabilities[blank][f]);
+      const Int blank_exponent = N::splat(kExponents ? table.exponents[blank][f] : 0);
+      Scaled<N> before = edge;
+      for (int k = 0; k < width; ++k) {
+        const Slots now = cells[k];
+        const Scaled<N> previous = {N::left_neighbours(before.mantissa, now.label.mantissa),
+                                    N::left_neighbours(before.exponent, now.label.exponent)};
+        before = now.label;
+        Real entered, stayed;
+        const Scaled<N> to_blank = add<1>(previous, now.blank, entered);
+        const Scaled<N> source = {repeat[k] < 0 ? now.blank.mantissa : to_blank.mantissa,
+                                  repeat[k] < 0 ? now.blank.exponent : to_blank.exponent};
+        const Scaled<N> to_label = add<2>(now.label, source, stayed);
+        if (kRecord) *shares++ = {entered / to_blank.mantissa, stayed / to_label.mantissa};
+        if (kExponents) {
+          cells[k] = {multiply<N>(to_blank, {blank_probability, blank_exponent}),
+                      multiply<N>(to_label, {row[k], exponent_row[k]})};
+        } else {
+          cells[k] = {normalized<N>({to_blank.mantissa * blank_probability, to_blank.exponent}),
+                      normalized<N>({to_label.mantissa * row[k], to_label.exponent})};
+        }
+      }
+    }
+  }
+};

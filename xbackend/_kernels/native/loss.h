@@ -1,0 +1,142 @@
+// The loss and gradient of one utterance: two halves that meet on a middle frame. The split does not
+// depend on the number of threads, so neither does any rounding.
+
+template <class R>
+class Loss {
+ public:
+  static size_t workspace_bytes(const Utterance& utterance) {
+    Arena arena(nullptr);
+    arena.take<Loss>(1);
+    Loss().reserve(arena, utterance);
+    return arena.used();
+  }
+
+  static void prepare(const Utterance& utterance, char* workspace) {
+    Arena arena(workspace);
+    Loss& loss = *new (arena.take<Loss>(1)) Loss;
+    loss.reserve(arena, utterance);
+    loss.assign_columns();
+  }
+
+  static void sweep_in(char* workspace, int half) {
+    Loss& loss = *reinterpret_cast<Loss*>(workspace);
+    loss.halves_[half].sweep_in(loss.utterance_, loss.columns_, half);
+  }
+
+  static double join(char* workspace) { return reinterpret_cast<Loss*>(workspace)->join_halves(); }
+
+  static void sweep_out(char* workspace, int half) {
+    reinterpret_cast<Loss*>(workspace)->halves_[half].sweep_out();
+  }
+
+ private:
+  using N = Lanes<R>;
+  using Integer = typename N::Integer;
+  static constexpr int W = N::kWidth;
+  static constexpr int kMostFrames = N::kSingle ? 1 << 21 : 1 << 30;  // before an exponent can wrap
+
+  void reserve(Arena& arena, const Utterance& utterance) {
+    utterance_ = utterance;
+    const int classes = utterance.classes, frames = utterance.frames;
+    columns_.dense = classes >= W && classes <= smaller(256, 64 + utterance.label_count);
+    const int max_columns = columns_.dense ? classes : smaller(classes, utterance.label_count + 1);
+    columns_.classes = arena.take<int32_t>(max_columns);
+    column_of_ = arena.take<int32_t>(columns_.dense ? 0 : classes);
+    first_frames_ = smaller(frames, larger(1, (frames + W) / (2 * W)) * W);
+    const int rest = frames - first_frames_;
+    halves_[0].reserve(arena, utterance, max_columns, first_frames_, first_frames_);
+    halves_[1].reserve(arena, utterance, max_columns, rest, rest + 1);
+  }
+
+  void assign_columns() {
+    const int count = utterance_.label_count;
+    int32_t* const forward = halves_[0].lattice.columns;
+    if (columns_.dense) {
+      columns_.count = utterance_.classes;
+      columns_.blank = utterance_.blank;
+      for (int i = 0; i < count; ++i) forward[i] = utterance_.labels[i];
+    } else {
+      columns_.count = 1;
+      columns_.blank = 0;
+      columns_.classes[0] = utterance_.blank;
+      for (int i = 0; i < count; ++i) column_of_[utterance_.labels[i]] = 0;
+      for (int i = 0; i < count; ++i) {
+        int32_t& column = column_of_[utterance_.labels[i]];
+        if (!column) columns_.classes[column = columns_.count++] = utterance_.labels[i];
+        forward[i] = column;
+      }
+    }
+    for (int i = 0; i < count; ++i) halves_[1].lattice.columns[i] = forward[count - 1 - i];
+    for (Half<R>& half : halves_) {
+      Lattice<R>& lattice = half.lattice;
+      for (int i = count; i < lattice.vectors * W; ++i) lattice.columns[i] = columns_.blank;
+      for (int k = 0; k < lattice.vectors; ++k) lattice.repeats[k] = typename N::Int{};
+      for (int i = 1; i < count; ++i) {
+        if (lattice.columns[i] == lattice.columns[i - 1]) lattice.repeats[i / W][i % W] = -1;
+      }
+    }
+  }
+
+  // Calls visit(mantissa, exponent, first half's posterior, second half's) for each state of the
+  // middle frame, with the probability of the paths through it.
+  template <class Visit>
+  XB_INLINE void for_middle_states(Visit visit) {
+    Lattice<R>&ahead = halves_[0].lattice, &behind = halves_[1].lattice;
+    const int count = utterance_.label_count;
+    const int first = count - (utterance_.frames - first_frames_) - 1;
+    const auto meet = [&](auto state, auto posterior, unsigned i, unsigned j) {
+      const Scaled<N>&a = ahead.slots[i / W].*state, &b = behind.slots[j / W].*state;
+      visit(a.mantissa[i % W] * b.mantissa[j % W], a.exponent[i % W] + b.exponent[j % W],
+            reinterpret_cast<R*>(&(ahead.posteriors[i / W].*posterior)) + i % W,
+            reinterpret_cast<R*>(&(behind.posteriors[j / W].*posterior)) + j % W);
+    };
+    using Slots = typename Lattice<R>::Slots;
+    using Posteriors = typename Lattice<R>::Posteriors;
+    for (int i = larger(0, first + 1); i < smaller(count + 1, first_frames_); ++i) {
+      meet(&Slots::blank, &Posteriors::blank, i, count - i);
+    }
+    for (int i = larger(0, first); i < smaller(count, first_frames_); ++i) {
+      meet(&Slots::label, &Posteriors::label, i, count - 1 - i);
+    }
+  }
+
+  double join_halves() {
+    if (!halves_[0].in_range || !halves_[1].in_range || utterance_.frames > kMostFrames) {
+      return kUnresolved;
+    }
+    Integer top = N::kZero;
+    for_middle_states([&](R, Integer exponent, R*, R*) { top = larger(top, exponent); });
+    if (top < N::kZero / 2) return kUnresolved;
+    const auto relative = [top](R mantissa, Integer exponent) {
+      const Integer shift = larger(exponent, top - N::kNegligible) - top;
+      return shift > -N::kNegligible ? shifted<Scalar<R>>(mantissa, shift) : R(0);
+    };
+    double sum = 0;
+    for_middle_states([&](R mantissa, Integer exponent, R*, R*) {
+      sum += relative(mantissa, exponent);
+    });
+    // Taking the sum's own exponent out first keeps the digits of a loss near 0.
+    int octaves;
+    const double fraction = 2 * __builtin_frexp(sum, &octaves);
+    const double loss = (1.0 - top - octaves) * Exponential<double>::kLn2 - __builtin_log(fraction);
+    const double deepest = larger(halves_[0].emissions.deepest(), halves_[1].emissions.deepest());
+    if (deepest + 100 > -loss) return kUnresolved;
+
+    if (utterance_.gradient) {
+      for (Half<R>& half : halves_) {
+        for (int k = 0; k < half.lattice.vectors; ++k) half.lattice.clear_posteriors(k);
+      }
+      const double reciprocal = 1 / sum;
+      for_middle_states([&](R mantissa, Integer exponent, R* first, R* second) {
+        *first = *second = R(relative(mantissa, exponent) * reciprocal);
+      });
+    }
+    return loss > 0 ? loss : 0;
+  }
+
+  Utterance utterance_;
+  Columns columns_;
+  int32_t* column_of_;
+  int first_frames_;
+  struct alignas(kAlignment) Apart : Half<R> {} halves_[2];  // no cache line is shared
+};

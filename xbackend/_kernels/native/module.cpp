@@ -1,0 +1,239 @@
+// The Python module. It trusts no argument: whatever Python passes, every access stays in bounds.
+#define Py_LIMITED_API 0x030A0000
+#include "arrays.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "batch.h"
+
+namespace xb {
+namespace {
+
+constexpr ptrdiff_t kLongestAxis = 1 << 29;  // so that indices of states fit an int
+
+struct NamedBuild {
+  const char* name;
+  const Build* build;
+};
+
+// Those that this processor runs, the fastest first.
+std::vector<NamedBuild> find_builds() {
+  std::vector<NamedBuild> builds;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef XB_EMULATE
+  const bool avx512 = true;
+#else
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+#endif
+  if (avx512) builds.push_back({"avx512", &kAvx512});
+  if (avx2) builds.push_back({"avx2", &kAvx2});
+#endif
+  builds.push_back({"portable", &kPortable});
+  return builds;
+}
+
+const std::vector<NamedBuild> kBuilds = find_builds();
+
+// The arguments that every function starts with.
+struct Common {
+  const char* build;
+  int threads, shares_openmp;
+  Py_ssize_t memory_limit;
+};
+
+// Utterances with their frames, and as yet no labels.
+Batch read_frames(const Common& common, const Array& logits, PyObject* frame_counts) {
+  const auto named = std::find_if(kBuilds.begin(), kBuilds.end(), [&](const NamedBuild& each) {
+    return !std::strcmp(each.name, common.build);
+  });
+  require(named != kBuilds.end(), "this processor has no such build");
+  require(common.threads >= 1 && common.memory_limit >= 0, "threads or the limit is out of range");
+  const size_t bytes = logits.item_bytes();
+  require(bytes == 4 || bytes == 8, "logits must be float32 or float64");
+  const ptrdiff_t count = logits.size(0), frames = logits.size(1), classes = logits.size(2);
+  require(classes >= 1 && std::max(frames, classes) <= kLongestAxis, "logits has the wrong shape");
+
+  Batch batch = {std::vector<Utterance>(count),
+                 bytes == 4 ? &named->build->float32 : &named->build->float64, bytes,
+                 {common.threads, bool(common.shares_openmp)}, size_t(common.memory_limit)};
+  const Array counts(frame_counts, "frame_counts", 'i', 1);
+  const int32_t* const lengths = counts.input<int32_t>({count});
+  for (ptrdiff_t b = 0; b < count; ++b) {
+    Utterance& utterance = batch.utterances[b];
+    utterance.logits = logits.bytes() + b * logits.stride(0);
+    utterance.logits_stride = logits.stride(1);
+    utterance.frames = lengths[b];
+    utterance.padded_frames = int(frames);
+    utterance.classes = int(classes);
+    require(utterance.frames >= 0 && utterance.frames <= frames, "a frame count is out of range");
+  }
+  return batch;
+}
+
+// Returns the copy that the utterances point to: once the GIL is released, the array could change.
+std::vector<int32_t> read_labels(Batch& batch, PyObject* labels, PyObject* label_counts, int blank) {
+  const Array given(labels, "labels", 'i', 1), counts(label_counts, "label_counts", 'i', 1);
+  const int32_t* const first = given.input<int32_t>({});
+  const int32_t* length = counts.input<int32_t>({ptrdiff_t(batch.utterances.size())});
+  std::vector<int32_t> copy(first, first + given.size(0));
+  size_t used = 0;
+  for (Utterance& utterance : batch.utterances) {
+    const int count = *length++, classes = utterance.classes;
+    require(blank >= 0 && blank < classes, "blank is out of range");
+    require(count >= 0 && size_t(count) <= copy.size() - used, "a label count is out of range");
+    const int32_t* const target = copy.data() + used;
+    int bad = 0;
+    ptrdiff_t needed = count;
+    for (int i = 0; i < count; ++i) bad |= (unsigned(target[i]) >= unsigned(classes)) | (target[i] == blank);
+    for (int i = 1; i < count; ++i) needed += target[i] == target[i - 1];
+    require(!bad, "a label is out of range or is the blank");
+    require(needed <= utterance.frames, "a target does not fit in its frames");
+    utterance.labels = target;
+    utterance.label_count = count;
+    utterance.blank = blank;
+    used += count;
+  }
+  return copy;
+}
+
+void attach_gradient(Batch& batch, const Array& gradient, const Array& logits) {
+  gradient.expect(logits.item_bytes(), {logits.size(0), logits.size(1), logits.size(2)});
+  gradient.expect_writable();
+  for (size_t b = 0; b < batch.utterances.size(); ++b) {
+    batch.utterances[b].gradient = gradient.bytes() + ptrdiff_t(b) * gradient.stride(0);
+    batch.utterances[b].gradient_stride = gradient.stride(1);
+  }
+}
+
+class WithoutGil {
+  PyThreadState* const state_ = PyEval_SaveThread();
+
+ public:
+  // Restoring ends a daemon thread at shutdown, by unwinding.
+  ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state_); }
+};
+
+PyObject* list_unresolved(const double* losses, size_t count) {
+  PyObject* list = PyList_New(0);
+  for (size_t b = 0; list && b < count; ++b) {
+    if (losses[b] != kUnresolved) continue;
+    PyObject* const index = PyLong_FromSize_t(b);
+    if (!index || PyList_Append(list, index)) Py_CLEAR(list);
+    Py_XDECREF(index);
+  }
+  return list;
+}
+
+PyObject* loss(PyObject* arguments) {
+  Common common;
+  PyObject *logits_object, *frame_counts, *label_counts, *labels, *losses_object, *gradient_object;
+  int blank;
+  double weight;
+  if (!PyArg_ParseTuple(arguments, "sipnOOOOiOOd", &common.build, &common.threads,
+                        &common.shares_openmp, &common.memory_limit, &logits_object, &frame_counts,
+                        &label_counts, &labels, &blank, &losses_object, &gradient_object, &weight)) {
+    return nullptr;
+  }
+  const Array logits(logits_object, "logits", 'f', 3), losses(losses_object, "losses", 'f', 1);
+  Batch batch = read_frames(common, logits, frame_counts);
+  const std::vector<int32_t> targets = read_labels(batch, labels, label_counts, blank);
+  double* const results = losses.output<double>({logits.size(0)});
+  std::optional<Array> gradient;
+  if (gradient_object != Py_None) {
+    attach_gradient(batch, gradient.emplace(gradient_object, "gradient", 'f', 3), logits);
+  }
+  for (Utterance& utterance : batch.utterances) utterance.weight = weight;
+  {
+    const WithoutGil released;
+    compute_losses(batch, results);
+  }
+  return list_unresolved(results, batch.utterances.size());
+}
+
+PyObject* align(PyObject* arguments) {
+  Common common;
+  PyObject *logits_object, *frame_counts, *label_counts, *labels, *outputs[3];
+  int blank;
+  if (!PyArg_ParseTuple(arguments, "sipnOOOOiOOO", &common.build, &common.threads,
+                        &common.shares_openmp, &common.memory_limit, &logits_object, &frame_counts,
+                        &label_counts, &labels, &blank, outputs, outputs + 1, outputs + 2)) {
+    return nullptr;
+  }
+  const Array logits(logits_object, "logits", 'f', 3), losses(outputs[0], "losses", 'f', 1),
+      states(outputs[1], "states", 'i', 2), scores(outputs[2], "log_probabilities", 'f', 2);
+  Batch batch = read_frames(common, logits, frame_counts);
+  const std::vector<int32_t> targets = read_labels(batch, labels, label_counts, blank);
+  double* const results = losses.output<double>({logits.size(0)});
+  int32_t* const path = states.output<int32_t>({logits.size(0), logits.size(1)});
+  double* const log_probabilities = scores.output<double>({logits.size(0), logits.size(1)});
+  {
+    const WithoutGil released;
+    compute_alignments(batch, results, path, log_probabilities);
+  }
+  return list_unresolved(results, batch.utterances.size());
+}
+
+PyObject* scale(PyObject* arguments) {
+  Common common = {};
+  PyObject *gradient_object, *frame_counts, *factors_object;
+  if (!PyArg_ParseTuple(arguments, "sipOOO", &common.build, &common.threads, &common.shares_openmp,
+                        &gradient_object, &frame_counts, &factors_object)) {
+    return nullptr;
+  }
+  const Array gradient(gradient_object, "gradient", 'f', 3), factors(factors_object, "factors", 'f', 1);
+  Batch batch = read_frames(common, gradient, frame_counts);
+  attach_gradient(batch, gradient, gradient);
+  const double* factor = factors.input<double>({gradient.size(0)});
+  for (Utterance& utterance : batch.utterances) utterance.weight = *factor++;
+  {
+    const WithoutGil released;
+    scale_gradients(batch);
+  }
+  return Py_BuildValue("");
+}
+
+PyObject* builds(PyObject*) {
+  std::string names;
+  for (const NamedBuild& each : kBuilds) names += (names.empty() ? "" : " ") + std::string(each.name);
+  return PyUnicode_FromString(names.c_str());
+}
+
+template <PyObject* (*kFunction)(PyObject*)>
+PyObject* raising(PyObject*, PyObject* arguments) {
+  try {
+    return kFunction(arguments);
+  } catch (const BadArgument& error) {
+    PyErr_SetString(PyExc_ValueError, error.message.c_str());
+  } catch (const NeedsMemory& error) {
+    if (PyObject* const bytes = PyLong_FromSize_t(error.bytes)) {
+      PyErr_SetObject(PyExc_MemoryError, bytes);
+      Py_DECREF(bytes);
+    }
+  } catch (const std::exception&) {
+    PyErr_NoMemory();
+  }
+  return nullptr;
+}
+
+PyMethodDef methods[] = {
+    {"builds", raising<builds>, METH_NOARGS, "The builds that this processor runs, fastest first."},
+    {"loss", raising<loss>, METH_VARARGS, "Fill losses and gradient; list the unresolved utterances."},
+    {"align", raising<align>, METH_VARARGS, "Fill the best paths; list the unresolved utterances."},
+    {"scale", raising<scale>, METH_VARARGS, "Multiply each utterance's real frames by its factor."},
+    {nullptr, nullptr, 0, nullptr}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "CTC kernels for the CPU.", -1, methods,
+                          nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace xb
+
+extern "C" __attribute__((visibility("default"))) PyObject* PyInit__native() {
+  xb::watch_for_forks();
+  return PyModule_Create(&xb::definition);
+}

@@ -1,0 +1,170 @@
+#include "threads.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <mutex>
+#include <thread>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace xb {
+namespace {
+
+// Subnormal numbers are slow, and a framework may have changed how one thread treats them.
+class FixedFloatMode {
+#if defined(__x86_64__)
+  static uint64_t get() { return _mm_getcsr(); }
+  static void set(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
+  static constexpr uint64_t kFlushAndRoundToNearest = 0x9FC0;
+#elif defined(__aarch64__)
+  static uint64_t get() {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+  static constexpr uint64_t kFlushAndRoundToNearest = 1 << 24;
+#else
+  static uint64_t get() { return 0; }
+  static void set(uint64_t) {}
+  static constexpr uint64_t kFlushAndRoundToNearest = 0;
+#endif
+  const uint64_t before_ = get();
+
+ public:
+  FixedFloatMode() { set(kFlushAndRoundToNearest); }
+  ~FixedFloatMode() { set(before_); }
+};
+
+struct Job {
+  const std::function<void(size_t, int)>& task;
+  const size_t count;
+  const int workers;
+  std::atomic<size_t> next_task{0};
+  std::atomic<int> next_worker{0};
+
+  void work() {
+    const int worker = next_worker++;
+    if (worker >= workers) return;
+    const FixedFloatMode mode;
+    for (size_t index; (index = next_task++) < count;) task(index, worker);
+  }
+};
+
+// Waking a sleeping thread takes about as long as a small batch does.
+template <class Ready>
+void spin_briefly(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+}
+
+// The caller works too, and waits only for helpers that have joined, so a late one costs nothing.
+class Pool {
+ public:
+  void run(Job& job) {
+    const std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
+    if (!turn) return job.work();  // another caller has the helpers, and with them the cores
+    hire(job.workers - 1);
+    std::unique_lock<std::mutex> lock(mutex_);
+    job_ = &job;
+    seats_ = job.workers - 1;
+    lock.unlock();
+    for (int helper = 1; helper < job.workers; ++helper) posted_.notify_one();
+    job.work();
+    lock.lock();
+    seats_ = 0;
+    lock.unlock();
+    spin_briefly([&] { return busy_ == 0; });
+    lock.lock();
+    finished_.wait(lock, [&] { return busy_ == 0; });
+  }
+
+ private:
+  void hire(int helpers) {
+    try {
+      for (; helpers_ < helpers; ++helpers_) std::thread([this] { serve(); }).detach();
+    } catch (const std::exception&) {
+      // At the system's limit on threads, those that exist do all the tasks.
+    }
+  }
+
+  void serve() {
+    for (;;) {
+      spin_briefly([&] { return seats_ > 0; });
+      std::unique_lock<std::mutex> lock(mutex_);
+      posted_.wait(lock, [&] { return seats_ > 0; });
+      --seats_;
+      ++busy_;
+      Job& job = *job_;
+      lock.unlock();
+      job.work();
+      lock.lock();
+      if (--busy_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::mutex turn_, mutex_;
+  std::condition_variable posted_, finished_;
+  Job* job_ = nullptr;
+  std::atomic<int> seats_{0}, busy_{0};
+  int helpers_ = 0;
+};
+
+// Never destroyed: its threads outlive the interpreter, and after a fork its locks may be held.
+Pool* pool = new Pool;
+
+// GNU OpenMP hangs in the child of a fork, waiting for threads that only the parent has.
+bool forked = false;
+
+bool forked_before_loading() {
+  char line[1024] = "";
+  if (FILE* file = std::fopen("/proc/self/stat", "r")) {
+    if (!std::fgets(line, sizeof line, file)) line[0] = 0;
+    std::fclose(file);
+  }
+  const char* const after_name = std::strrchr(line, ')');
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  unsigned flags;
+  if (!after_name || std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags) != 1) return true;
+  return flags & kForkedWithoutExec;
+}
+
+using OpenMpParallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
+
+OpenMpParallel loaded_openmp() {
+  static std::atomic<void*> entry{nullptr};
+  if (!entry) entry = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  return reinterpret_cast<OpenMpParallel>(entry.load());
+}
+
+}  // namespace
+
+void watch_for_forks() {
+  forked = forked_before_loading();
+  pthread_atfork(nullptr, nullptr, [] {
+    forked = true;
+    pool = new Pool;
+  });
+}
+
+void run_tasks(Team team, int workers, size_t count, const std::function<void(size_t, int)>& task) {
+  Job job{task, count, int(std::min<size_t>(workers, count))};
+  if (job.workers <= 1) return job.work();
+  if (const OpenMpParallel parallel = team.shares_openmp && !forked ? loaded_openmp() : nullptr) {
+    // The whole team, since OpenMP ends the threads that a smaller one leaves out.
+    return parallel([](void* job) { static_cast<Job*>(job)->work(); }, &job, team.size, 0);
+  }
+  pool->run(job);
+}
+
+}  // namespace xb

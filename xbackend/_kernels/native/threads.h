@@ -1,0 +1,23 @@
+// Runs numbered tasks on several threads.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace xb {
+
+struct Team {
+  int size;
+  // The caller's framework keeps OpenMP workers, which spin for milliseconds after each of its
+  // operations. Other threads would fight them for the cores, so the tasks go to those workers.
+  bool shares_openmp;
+};
+
+// Call once, before any fork that matters.
+void watch_for_forks();
+
+// Calls task(index, worker) for each index below `count`, in order of starting. No two running tasks
+// have the same `worker`, which is below both `workers` and `count`. Tasks must not throw.
+void run_tasks(Team team, int workers, size_t count, const std::function<void(size_t, int)>& task);
+
+}  // namespace xb

@@ -1,0 +1,164 @@
+"""What `ctc_loss` means, for every framework and device. The backends add only autograd."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from xbackend._core.protocols import Array, HostArray
+from xbackend._kernels import arguments, cpu, feasibility
+from xbackend._kernels.problem import Problem
+from xbackend.errors import ArgumentError, KernelError
+
+_REDUCTIONS = ("none", "sum", "batch_mean", "token_mean")
+_POLICIES = ("zero", "inf", "raise")
+
+
+class Request(NamedTuple):
+    """The arguments of `ctc_loss` after the logits, unchecked."""
+
+    targets: Any
+    input_lengths: Any
+    target_lengths: Any
+    blank: int
+    layout: str
+    reduction: str
+    infeasible: str
+    ignore_id: int
+
+
+def check_options(request: Request) -> None:
+    if isinstance(request.reduction, str) and request.reduction == "mean":
+        raise ArgumentError(
+            "reduction='mean' is ambiguous: PyTorch and Chainer divide by different things. Use "
+            "'batch_mean' (the sum over the number of utterances, as in Chainer and ESPnet), "
+            "'token_mean' (the sum over the number of labels), 'sum' or 'none'."
+        )
+    arguments.check_choice("reduction", request.reduction, _REDUCTIONS)
+    arguments.check_choice("infeasible", request.infeasible, _POLICIES)
+
+
+def second_derivative_error() -> KernelError:
+    return KernelError(
+        "ctc_loss has no second derivative, but its gradient is being differentiated. "
+        "Detach that gradient, or leave the CTC term out of the second backward pass."
+    )
+
+
+def batch_major(array: Array, layout: str) -> Array:
+    """A (B, T, ...) view of an array in `layout`, or the reverse."""
+    return array.swapaxes(0, 1) if layout == "TBV" else array
+
+
+@dataclass(slots=True)
+class Objective:
+    problem: Problem
+    layout: str
+    reduces: bool
+    weight: float  # of each utterance's loss in the result
+    infinite: list[int]  # infeasible utterances that report inf
+
+    @classmethod
+    def of(cls, logits_shape: Sequence[int], request: Request) -> "Objective":
+        targets, input_lengths, target_lengths, blank, layout, reduction, policy, ignored = request
+        check_options(request)
+        shape = arguments.Shape.of(logits_shape, layout)
+        problem = arguments.read_problem(
+            shape, targets, input_lengths, target_lengths, blank, ignored
+        )
+        divisor = {"batch_mean": shape.batch, "token_mean": len(problem.labels)}.get(reduction, 1)
+        infinite = []
+        if misfits := feasibility.find_misfits(problem):
+            if policy == "raise":
+                raise feasibility.refusal(misfits)
+            if policy == "zero":
+                feasibility.warn(misfits)
+            else:
+                infinite = [misfit.utterance for misfit in misfits]
+            problem = feasibility.without(problem, misfits)
+        return cls(problem, layout, reduction != "none", 1 / divisor if divisor else 0.0, infinite)
+
+    def reduce(self, losses: Array) -> Array:
+        """The result, from the kernel's losses on any device."""
+        if self.infinite:
+            losses = losses * 1
+            for utterance in self.infinite:
+                losses[utterance] = math.inf
+        return losses.sum() * self.weight if self.reduces else losses
+
+
+class HostLoss:
+    """The loss of float32 or float64 logits on the CPU.
+
+    The gradient is made together with the loss, while each utterance is in the cache, for an
+    incoming gradient of 1. Any other costs one more pass over it.
+    """
+
+    __slots__ = ("_gradient", "_losses", "_objective", "_team")
+
+    def __init__(self, objective: Objective, team: cpu.Team | None = None) -> None:
+        self._objective, self._team = objective, team
+
+    def _run(self, logits: HostArray, want_gradient: bool) -> None:
+        objective = self._objective
+        self._losses, self._gradient = cpu.loss_and_gradient(
+            batch_major(logits, objective.layout),
+            objective.problem,
+            objective.weight if want_gradient else None,
+            self._team,
+        )
+
+    def forward(self, logits: HostArray, want_gradient: bool) -> HostArray:
+        self._run(logits, want_gradient)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array(self._objective.reduce(self._losses), logits.dtype.type)
+
+    def backward(self, logits: HostArray, incoming: HostArray) -> HostArray:
+        if self._gradient is None:  # autograd took the first one, and may have changed it
+            self._run(logits, True)
+        gradient, self._gradient = self._gradient, None
+        assert gradient is not None
+        if incoming.ndim or incoming.item() != 1:
+            cpu.rescale(gradient, self._objective.problem, self._losses, incoming, self._team)
+        return batch_major(gradient, self._objective.layout)
+
+
+class DeviceKernel(Protocol):
+    """`<backend>/ctc_gpu.py`. Logits and gradient are indexed (B, T, V)."""
+
+    def forward(self, logits: Array, problem: Problem, want_gradient: bool) -> tuple[Array, Any]:
+        """Each utterance's loss, on the logits' device, and whatever `backward` needs."""
+
+    def backward(self, logits: Array, problem: Problem, saved: Any, scale: Array) -> Array:
+        """The gradient of the losses, each times its `scale`."""
+
+
+class DeviceLoss:
+    """The loss of logits on any other device. It never waits for that device."""
+
+    def __init__(self, objective: Objective, kernel: DeviceKernel) -> None:
+        self._objective, self._kernel = objective, kernel
+
+    def forward(self, logits: Array, want_gradient: bool) -> Array:
+        objective = self._objective
+        losses, self._saved = self._kernel.forward(
+            batch_major(logits, objective.layout), objective.problem, want_gradient
+        )
+        return objective.reduce(losses)
+
+    def backward(self, logits: Array, incoming: Array) -> Array:
+        """`incoming` has an entry for each utterance, also after a reduction."""
+        objective = self._objective
+        gradient = self._kernel.backward(
+            batch_major(logits, objective.layout),
+            objective.problem,
+            self._saved,
+            incoming * objective.weight,
+        )
+        return batch_major(gradient, objective.layout)
+
+    @property
+    def batch(self) -> int:
+        return len(self._objective.problem.frame_counts)
