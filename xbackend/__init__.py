@@ -8,7 +8,11 @@ from xbackend._core.devices import Device
 from xbackend._core.host import pad, to_numpy
 from xbackend._core.placement import asarray, device, device_of, to_device
 from xbackend._core.registry import backend_of, resolve_backend
+from xbackend._core.seeding import seed
 from xbackend._core.selection import add_arguments, pick
+from xbackend._ctc.alignment import Alignment, Span, ctc_align
+from xbackend._ctc.decoding import ctc_greedy_decode
+from xbackend._ctc.loss import ctc_loss
 from xbackend._params.access import (
     LoadReport,
     freeze,
@@ -17,24 +21,46 @@ from xbackend._params.access import (
     set_state,
     unwrap,
 )
+from xbackend._training.batches import Batches
+from xbackend._training.launching import launch
+from xbackend._training.losses import Loss, SkipBatch
+from xbackend._training.optimizers import make_optimizer, noam
+from xbackend._training.updater import Evaluation, Step, Updater
+from xbackend._training.world import World
 from xbackend.errors import InfeasibleTargetWarning, XBackendError
 
 __all__ = [
+    "Alignment",
+    "Batches",
     "Device",
+    "Evaluation",
     "InfeasibleTargetWarning",
     "LoadReport",
+    "Loss",
+    "SkipBatch",
+    "Span",
+    "Step",
+    "Updater",
+    "World",
     "XBackendError",
     "add_arguments",
     "asarray",
     "backend_of",
+    "ctc_align",
+    "ctc_greedy_decode",
+    "ctc_loss",
     "device",
     "device_of",
     "freeze",
     "get_state",
+    "launch",
+    "make_optimizer",
     "named_parameters",
+    "noam",
     "pad",
     "pick",
     "resolve_backend",
+    "seed",
     "set_state",
     "to_device",
     "to_numpy",

@@ -37,6 +37,9 @@ class Arrays(Protocol):
     def why_no_gpu(self) -> str:
         """The cause, and the fix, when `gpu_count` is 0."""
 
+    def seed(self, value: int) -> None:
+        """Seed the generators that the framework has beside NumPy's and CuPy's."""
+
 
 class Models(Protocol):
     """`<backend>/models.py`. All but the first two take an unwrapped model.

@@ -26,6 +26,7 @@ class Framework:
     title: str
     install: str
     reinstall: str
+    process_per_device: bool
 
 
 _CHAINER_BUILD = (
@@ -37,9 +38,14 @@ FRAMEWORKS = {
         "Chainer",
         _CHAINER_BUILD.format(""),
         _CHAINER_BUILD.format(" --force-reinstall"),
+        process_per_device=False,
     ),
     "pytorch": Framework(
-        "torch", "PyTorch", "pip install torch", "pip install --force-reinstall torch"
+        "torch",
+        "PyTorch",
+        "pip install torch",
+        "pip install --force-reinstall torch",
+        process_per_device=True,
     ),
 }
 

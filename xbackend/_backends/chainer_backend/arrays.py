@@ -69,3 +69,7 @@ def gpu_count() -> int:
 
 def why_no_gpu() -> str:
     return cupy_arrays.probe_gpus()[1]
+
+
+def seed(value: int) -> None:
+    """Chainer draws from NumPy and CuPy, and has no generator of its own."""

@@ -66,3 +66,7 @@ def why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} is built without CUDA. Install a CUDA build."
     return "PyTorch sees no GPU. Check `nvidia-smi`, or run `xbackend doctor`."
+
+
+def seed(value: int) -> None:
+    torch.manual_seed(value)

@@ -1,0 +1,118 @@
+"""The `Groups` protocol for Chainer: ChainerMN's communicator, over MPI."""
+
+import warnings
+from typing import Any, NoReturn
+
+import chainer
+import numpy as np
+
+from xbackend._backends.chainer_backend.arrays import native_device
+from xbackend._core.devices import Device
+from xbackend._core.protocols import Array, HostArray
+from xbackend._core.training_protocols import Job
+from xbackend.errors import TrainingError
+
+
+def bind(device: Device) -> None:
+    if device.type == "cuda":
+        native_device(device).use()
+
+
+def limit_threads(count: int) -> None:
+    try:
+        from threadpoolctl import threadpool_limits
+    except ImportError:
+        warnings.warn(
+            "NumPy has loaded its BLAS, so each rank may use every core. Run `pip install "
+            f"threadpoolctl`, or set OMP_NUM_THREADS={count} before the job starts.",
+            stacklevel=1,
+        )
+    else:
+        threadpool_limits(count)
+
+
+def foreign_size() -> int:
+    return 1
+
+
+class MpiGroup:
+    def __init__(self, communicator: Any) -> None:
+        self._communicator = communicator
+        self._mpi = communicator.mpi_comm
+        self._board = self._mpi.Dup()
+        self._notices = [b""] * communicator.size
+        self._sends: list[Any] = []
+
+    def sum_gradient(self, packed: Array) -> Array:
+        """ChainerMN's one call that takes host and GPU arrays alike wants a link."""
+        carrier = chainer.Link()
+        with carrier.init_scope():
+            carrier.packed = chainer.Parameter()
+        carrier.packed.array = carrier.packed.grad = packed
+        with chainer.using_config("dtype", packed.dtype):  # NCCL sends in this dtype
+            self._communicator.multi_node_mean_grad(carrier)
+        return carrier.packed.grad * self._communicator.size
+
+    def all_gather(self, row: HostArray) -> HostArray:
+        rows = np.empty((self._mpi.size, *row.shape), row.dtype)
+        self._mpi.Allgather(row, rows)
+        return rows
+
+    def broadcast(self, array: HostArray, root: int) -> None:
+        self._mpi.Bcast(array, root)
+
+    def sum(self, array: HostArray) -> None:
+        self._mpi.Allreduce(array.copy(), array)
+
+    def post(self, notice: bytes) -> None:
+        self._notices[self._mpi.rank] = notice
+        self._sends = [request for request in self._sends if not request.Test()]
+        self._sends += [
+            self._board.isend((self._mpi.rank, notice), rank)
+            for rank in range(self._mpi.size)
+            if rank != self._mpi.rank
+        ]
+
+    def notices(self) -> list[bytes]:
+        while (message := self._board.improbe()) is not None:
+            rank, self._notices[rank] = message.recv()
+        return list(self._notices)
+
+    def close(self, *, failed: bool) -> None:
+        if failed:
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(1)  # at exit; MPI_Finalize would wait for the others for ever
+        else:
+            self._mpi.Barrier()
+            self.notices()
+            self._communicator.finalize()
+
+    def abort(self) -> NoReturn:
+        self._mpi.Abort(1)
+        raise AssertionError("MPI_Abort returned")
+
+
+def connect(job: Job, device: Device, timeout: float) -> MpiGroup:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise TrainingError(
+            f"Chainer joins a job through mpi4py, which does not import ({error}). "
+            "Run `pip install mpi4py mpich`."
+        ) from error
+    if MPI.COMM_WORLD.size != job.size:
+        raise TrainingError(
+            f"{job.launcher} started {job.size} ranks, but MPI sees {MPI.COMM_WORLD.size}. Start "
+            "Chainer with the mpiexec of the MPI that mpi4py loads, or with `srun --mpi=pmi2`."
+        )
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise TrainingError(
+            "This MPI lacks MPI_THREAD_MULTIPLE, which the time-out needs. Leave "
+            "mpi4py.rc.thread_level at its default, or use another build (`pip install mpich`)."
+        )
+    import chainermn
+
+    return MpiGroup(
+        chainermn.create_communicator("pure_nccl" if device.type == "cuda" else "naive")
+    )

@@ -1,0 +1,196 @@
+"""The `Engines` protocol for PyTorch: one replica in each process."""
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from xbackend._backends.torch_backend import arrays, models
+from xbackend._backends.torch_backend.parallel import Reduction
+from xbackend._core.devices import Device
+from xbackend._core.training_protocols import Forward, Pass
+from xbackend.errors import ArgumentError
+
+_PARALLEL = nn.DataParallel | nn.parallel.DistributedDataParallel
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def detach(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def copy_of(value: torch.Tensor) -> torch.Tensor:
+    return value.detach().clone()
+
+
+def differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
+    return [not torch.equal(before, after) for before, after in pairs]
+
+
+def _without_parallel_wrappers(model: nn.Module) -> nn.Module:
+    """The engine does their work. `torch.compile` stays, unless one of them is inside it."""
+    while isinstance(model, _PARALLEL):
+        model = model.module
+    if isinstance(getattr(model, "_orig_mod", None), _PARALLEL):
+        warnings.warn(
+            "The Updater does the work of the parallel wrapper inside torch.compile, so the model "
+            "runs uncompiled. Compile the bare model instead.",
+            stacklevel=5,
+        )
+        return models.unwrap(model)
+    return model
+
+
+def _backward(result: tuple[torch.Tensor, float] | None) -> None:
+    if result is not None and result[0].requires_grad:
+        loss, factor = result
+        loss.backward(torch.ones_like(loss) * factor)
+
+
+def _norm_operand(gradient: torch.Tensor) -> torch.Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return values.float() if values.dtype in _HALF else values
+
+
+class TorchEngine:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: Device,
+        precision: str,
+        size: int,
+        waiting: Callable[[bool], None],
+    ) -> None:
+        self._model = _without_parallel_wrappers(model)
+        self.replicas = [models.unwrap(model)]
+        self._device_type, self._precision = device.type, precision
+        self._size, self._waiting = size, waiting
+        self._reduction: Reduction | None = None
+        self._trained: dict[str, nn.Parameter] = {}
+        self._gradients: list[torch.Tensor] = []
+
+    def refresh(self) -> None:
+        """This process has no other replica."""
+
+    def _tensors(self) -> list[torch.Tensor]:
+        held = (
+            itertools.chain(layer._parameters.values(), _saved_buffers(layer))
+            for layer in self.replicas[0].modules()
+        )
+        return [
+            each
+            for each in itertools.chain.from_iterable(held)
+            if each is not None and not nn.parameter.is_lazy(each)
+        ]
+
+    def stamp(self) -> object:
+        return [(each.data_ptr(), each._version) for each in self._tensors()]
+
+    def digest(self) -> bytes:
+        # Integer sums of the bits do not depend on the order of addition.
+        bits = (each.detach().contiguous().view(-1).view(torch.uint8) for each in self._tensors())
+        sums = [
+            each.view(torch.int16 if len(each) % 2 == 0 else torch.uint8).sum() for each in bits
+        ]
+        return hash(tuple(int(each) for each in sums)).to_bytes(8, "little", signed=True)
+
+    def _call(self, forward: Forward) -> Any:
+        if self._precision == "float32":
+            return forward(self._model)
+        with torch.autocast(self._device_type, getattr(torch, self._precision)):
+            return forward(self._model)
+
+    def gradients(self, passes: Sequence[Pass]) -> Collection[str]:
+        self._gradients, self._trained = [], {}
+        for name, parameter in self.replicas[0].named_parameters():
+            if not nn.parameter.is_lazy(parameter):
+                parameter.grad = None
+                if parameter.requires_grad:
+                    self._trained[name] = parameter
+        losses = [functools.partial(self._call, forward) for _, forward in passes]
+        with torch.enable_grad():
+            if self._size > 1 and self._trained:
+                return self._reduced(losses)
+            for loss in losses:
+                _backward(loss())
+        self._waiting(True)
+        return [name for name, parameter in self._trained.items() if parameter.grad is None]
+
+    def _reduced(self, losses: Sequence[Callable[[], Any]]) -> list[str]:
+        trained = list(self._trained.values())
+        if self._reduction is None or not self._reduction.covers(trained):
+            self._drop_reduction()
+            self._reduction = Reduction(self.replicas[0], trained, self._waiting)
+        used = self._reduction.used
+        used.clear()
+        try:
+            for loss in losses[:-1]:
+                _backward(loss())
+            self._reduction.finish(losses[-1] if losses else lambda: None, _backward)
+        except BaseException:
+            self._drop_reduction()  # DDP cannot start a step while one is unfinished
+            raise
+        return [name for index, name in enumerate(self._trained) if index not in used]
+
+    def _drop_reduction(self) -> None:
+        if self._reduction is not None:
+            self._reduction.close()
+            self._reduction = None
+
+    def gradient_norm(self, unused: Collection[str]) -> float | None:
+        for name in unused:
+            self._trained[name].grad = None
+        self._gradients = [each.grad for each in self._trained.values() if each.grad is not None]
+        if not self._gradients:
+            return None
+        norm = nn.utils.get_total_norm([_norm_operand(each) for each in self._gradients])
+        return float(norm) * self._size  # DDP has divided by it
+
+    def scale_gradients(self, factor: float) -> None:
+        if self._gradients:
+            torch._foreach_mul_(self._gradients, factor * self._size)
+        self._gradients = []
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(layer, layer.training) for layer in self._model.modules()]
+        self._model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._model.train(modes[0][1])  # layers may override it
+            for layer, training in modes:
+                layer.training = training
+
+    def infer(self, replica: int, forward: Forward) -> None:
+        self._call(forward)
+
+
+def _saved_buffers(layer: nn.Module) -> Iterator[torch.Tensor | None]:
+    unsaved = layer._non_persistent_buffers_set
+    return (buffer for name, buffer in layer._buffers.items() if name not in unsaved)
+
+
+def make_engine(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    devices: Sequence[Device],
+    precision: str,
+    group: Any,
+    waiting: Callable[[bool], None],
+) -> TorchEngine:
+    (device,) = devices
+    if precision == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise ArgumentError(f"{device} has no bfloat16. Use precision='float16' or 'float32'.")
+    moves = any(arrays.device_of(each) != device for each in model.parameters())
+    models.move(models.unwrap(model), device)
+    if moves and optimizer.state:
+        optimizer.load_state_dict(optimizer.state_dict())  # sends the state after the parameters
+    size = 1 if group is None else torch.distributed.get_world_size()
+    return TorchEngine(model, device, precision, size, waiting)

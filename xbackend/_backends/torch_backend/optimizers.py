@@ -1,0 +1,52 @@
+"""The `Optimizers` protocol for PyTorch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from xbackend.errors import ArgumentError
+
+_CLASSES = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "adadelta": optim.Adadelta}
+
+
+def make(model: nn.Module, name: str, options: dict[str, Any]) -> optim.Optimizer:
+    return _CLASSES[name](model.parameters(), **options)
+
+
+def parameters(optimizer: Any) -> list[nn.Parameter] | None:
+    if not isinstance(optimizer, optim.Optimizer):
+        return None
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def learning_rates(optimizer: optim.Optimizer) -> list[float]:
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return [] if any(rate is None for rate in rates) else [float(rate) for rate in rates]
+
+
+def set_learning_rates(optimizer: optim.Optimizer, rates: Sequence[float]) -> None:
+    for index, group in enumerate(optimizer.param_groups):
+        rate = rates[index] if index < len(rates) else rates[0]  # a group added later
+        if isinstance(group["lr"], torch.Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+def step(optimizer: optim.Optimizer) -> None:
+    optimizer.step()
+
+
+def start_scheduler(schedule: Any, optimizer: optim.Optimizer) -> Callable[[], None] | None:
+    if isinstance(schedule, optim.lr_scheduler.ReduceLROnPlateau):
+        raise ArgumentError(
+            "ReduceLROnPlateau follows a metric, not the step. Leave out schedule, and call its "
+            "step(updater.evaluate(...).loss) on every rank."
+        )
+    if not isinstance(schedule, optim.lr_scheduler.LRScheduler):
+        return None
+    if schedule.optimizer is not optimizer:
+        raise ArgumentError("The scheduler belongs to another optimizer. Make it from this one.")
+    return schedule.step

@@ -1,0 +1,130 @@
+"""Turns a wait that cannot end into an error that names the rank at fault.
+
+Every rank numbers its collectives alike. A thread posts the number of one that lasts, and reads
+the others' notices. A wait that is short, as nearly all are, costs two assignments.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xbackend._core.training_protocols import Group
+
+_TICK = 0.25
+FINISHING = "the end of its function"
+
+
+class _Wait(NamedTuple):
+    number: int
+    label: str
+    since: float
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return ", ".join(f"rank {rank}" for rank in ranks)
+
+
+def describe_disorder(labels: dict[int, str]) -> str:
+    ranks_at: dict[str, list[int]] = {}
+    for rank, label in labels.items():
+        ranks_at.setdefault(label, []).append(rank)
+    places = "".join(f"\n  {name_ranks(ranks)}: at {label}" for label, ranks in ranks_at.items())
+    return (
+        f"The ranks are out of step:{places}\nEvery rank must make the same calls of update, run, "
+        "evaluate, barrier and all_gather, in the same order: keep them out of `if world.is_main`. "
+        "If the ranks hold different batches, pass sharded=True."
+    )
+
+
+class Monitor:
+    """`give_up` gets the reason, on another thread, and must end the process."""
+
+    def __init__(
+        self, group: Group, rank: int, timeout: float, give_up: Callable[[str], None]
+    ) -> None:
+        self._group, self._rank, self._timeout, self._give_up = group, rank, timeout, give_up
+        self._count = 0
+        self._wait: _Wait | None = None
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="xbackend-monitor", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._wait is not None
+
+    def begin(self, label: str) -> None:
+        """Collectives that follow one another before `end` count as one wait."""
+        if self._wait is None:
+            self._count += 1
+            self._wait = _Wait(self._count, label, time.monotonic())
+
+    def end(self) -> None:
+        self._wait = None
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(timeout=5)
+
+    def post_failure(self, text: str) -> None:
+        self._post({"failure": text})
+
+    def failure_of_a_peer(self) -> str | None:
+        try:
+            return self._first_failure(self._read())
+        except (RuntimeError, OSError):  # the board has gone with the rank that held it
+            return None
+
+    def _post(self, notice: dict[str, Any]) -> None:
+        self._group.post(json.dumps(notice).encode())
+
+    def _read(self) -> list[dict[str, Any]]:
+        return [json.loads(notice or b"{}") for notice in self._group.notices()]
+
+    @staticmethod
+    def _first_failure(notices: list[dict[str, Any]]) -> str | None:
+        return next((notice["failure"] for notice in notices if "failure" in notice), None)
+
+    def _watch(self) -> None:
+        posted = None
+        while not self._stopped.wait(_TICK):
+            wait = self._wait
+            lasting = wait if wait and time.monotonic() - wait.since >= _TICK else None
+            try:
+                if lasting != posted:
+                    self._post({"number": lasting.number, "at": lasting.label} if lasting else {})
+                    posted = lasting
+                reason = lasting and self._judge(lasting, self._read())
+            except (RuntimeError, OSError) as error:
+                reason = f"Rank {self._rank} has lost the job's first rank or its agent: {error}"
+            if reason and wait and self._wait is wait and not self._stopped.is_set():
+                self._give_up(reason)
+
+    def _judge(self, wait: _Wait, notices: list[dict[str, Any]]) -> str | None:
+        if failure := self._first_failure(notices):
+            return failure
+        arrived = {
+            rank: notice["at"]
+            for rank, notice in enumerate(notices)
+            if notice.get("number") == wait.number
+        }
+        if len(set(arrived.values())) > 1:
+            return describe_disorder(arrived)
+        # Two ticks, so that a rank that has just arrived has said so.
+        if wait.label == FINISHING or time.monotonic() - wait.since < self._timeout + 2 * _TICK:
+            return None
+        stuck = [
+            rank for rank, notice in enumerate(notices) if notice.get("number", 0) < wait.number
+        ]
+        waited = f"rank {self._rank} waited {self._timeout:g} s at {wait.label}"
+        if not stuck:
+            return (
+                f"Timed out: {waited}, which every rank has reached. Check the network between "
+                "them (`xbackend doctor`), or give launch a longer timeout."
+            )
+        return (
+            f"Timed out: {name_ranks(stuck)} did not arrive while {waited}. Look for what holds it "
+            "up; if it is only slow, give launch a longer timeout."
+        )

@@ -1,0 +1,84 @@
+"""One rank's life: bind the device, meet the others, call the function, and part."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from xbackend._core.devices import Device
+from xbackend._core.training_protocols import Job
+from xbackend._training import parts, stopping
+from xbackend._training.monitor import FINISHING, Monitor
+from xbackend._training.peers import PeerError, Peers
+from xbackend._training.world import World, entered
+
+
+@dataclass(frozen=True)
+class Task:
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    backend: str
+    timeout: float
+    grace: float
+
+
+def describe_failure(rank: int, error: BaseException) -> str:
+    if isinstance(error, PeerError):
+        return str(error)
+    return f"Training failed on rank {rank}:\n{''.join(traceback.format_exception(error))}".strip()
+
+
+def call(task: Task, world: World) -> Any:
+    with entered(world), stopping.accepting(task.grace):
+        return task.fn(world, *task.args)
+
+
+def _call_and_part(task: Task, world: World, *, share_result: bool) -> Any:
+    try:
+        result = call(task, world)
+    except SystemExit as request:
+        if request.code:
+            raise
+        result = None
+    results = world._gather(result if share_result and world.is_main else None, FINISHING)
+    return result if world.is_main else results[0]
+
+
+def run_rank(
+    task: Task, job: Job, device: Device, report: Callable[[str], None] | None = None
+) -> Any:
+    """Run one rank of several.
+
+    A supervised rank passes `report`, which takes the reason when the monitor has to end the
+    process. Other ranks tell one another of failures and of rank 0's result.
+    """
+    groups = parts.groups(task.backend)
+    groups.bind(device)
+    group = groups.connect(job, device, task.timeout)
+
+    def give_up(reason: str) -> None:
+        if report:
+            report(reason)
+        else:
+            print(f"xbackend.errors.TrainingError: {reason}", file=sys.stderr, flush=True)
+            with contextlib.suppress(RuntimeError, OSError):
+                monitor.post_failure(reason)
+        sys.stdout.flush()
+        group.abort()
+
+    monitor = Monitor(group, job.rank, task.timeout, give_up)
+    try:
+        world = World(task.backend, (device,), job.rank, job.size, Peers(group, monitor, job.rank))
+        result = _call_and_part(task, world, share_result=report is None)
+    except BaseException as error:
+        monitor.stop()
+        if not report and not isinstance(error, PeerError):
+            with contextlib.suppress(RuntimeError, OSError):
+                monitor.post_failure(describe_failure(job.rank, error))
+        group.close(failed=True)
+        raise
+    monitor.stop()
+    group.close(failed=False)
+    return result

@@ -1,0 +1,120 @@
+"""Splitting batches over the replicas, collating the shares, and doing so ahead of time."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from xbackend._core import nested, placement, registry
+from xbackend._core.devices import CPU, Device
+from xbackend._core.host import is_numeric
+from xbackend._training.batches import Selection, is_indexed
+from xbackend._training.losses import SkipBatch
+from xbackend._training.world import World
+from xbackend.errors import UnsupportedTypeError
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass
+class Share:
+    """One replica's part of one batch."""
+
+    replica: int  # within this process
+    order: int  # of the batch within its step
+    batch: Any
+    positions: range
+    _ahead: list[Any] = field(default_factory=list)
+
+    def _collate(self, collate: Collate | None) -> Any:
+        examples = [self.batch[position] for position in self.positions]
+        return collate(examples) if collate else examples
+
+    def collate_ahead(self, collate: Collate | None) -> None:
+        try:
+            self._ahead.append(self._collate(collate))
+        except SkipBatch as skip:
+            self._ahead.append(skip)
+
+    def collated(self, collate: Collate | None) -> Any:
+        """What was made ahead is handed out once, since `loss_fn` may change it."""
+        made = self._ahead.pop() if self._ahead else self._collate(collate)
+        if isinstance(made, SkipBatch):
+            raise made
+        return made
+
+
+@dataclass(frozen=True)
+class Work:
+    """This process's part of one step."""
+
+    shares: list[Share]
+    batches: int
+    signature: tuple[tuple[int, int], ...] | None  # equal on ranks that were given equal batches
+
+
+def _signature(batch: Any) -> tuple[int, int]:
+    """The size, and a checksum where the examples are cheap to identify."""
+    if isinstance(batch, Selection):
+        return len(batch), zlib.crc32(batch.indices.tobytes())
+    ids = isinstance(batch, list | tuple) and all(isinstance(each, int | str) for each in batch)
+    return len(batch), zlib.crc32(repr(list(batch)).encode()) if ids else 0
+
+
+def split(batches: Sequence[Any], world: World, *, sharded: bool) -> Work:
+    """Cut each batch into runs that differ in size by at most one, the longer ones first."""
+    local = len(world.devices)
+    parts, first = (local, 0) if sharded else (world.replicas, world.rank * local)
+    shares = []
+    for order, batch in enumerate(batches):
+        if not is_indexed(batch):
+            raise UnsupportedTypeError(
+                f"A batch is a list of examples, but this one is a {type(batch).__qualname__}. "
+                "Let the Updater's collate= make the arrays. Batches that are collated already go "
+                "in as [batch], with sharded=True and collate=lambda share: share[0]."
+            )
+        size, longer = divmod(len(batch), parts)
+        for replica in range(local):
+            part = first + replica
+            start = part * size + min(part, longer)
+            if positions := range(start, start + size + (part < longer)):
+                shares.append(Share(replica, order, batch, positions))
+    shared = world.size > 1 and not sharded
+    return Work(shares, len(batches), tuple(map(_signature, batches)) if shared else None)
+
+
+def grouped(batches: Iterable[Any], count: int) -> Iterator[list[Any]]:
+    remaining = iter(batches)
+    while group := list(itertools.islice(remaining, count)):
+        yield group
+
+
+def prefetched(works: Iterator[Work], collate: Collate | None) -> Generator[Work, None, None]:
+    """Fetch and collate the next step's shares on a thread while this step runs."""
+
+    def prepare() -> Work | None:
+        work = next(works, None)
+        for share in work.shares if work else ():
+            share.collate_ahead(collate)
+        return work
+
+    with ThreadPoolExecutor(1, thread_name_prefix="xbackend-prefetch") as pool:
+        upcoming = pool.submit(prepare)
+        while (work := upcoming.result()) is not None:
+            upcoming = pool.submit(prepare)
+            yield work
+
+
+def place(batch: Any, backend: str, device: Device, keep_on_host: Collection[Any]) -> Any:
+    """Turn each array of a collated batch into the backend's own, on `device` or the host."""
+
+    def sender(target: Device) -> Callable[[Any], Any]:
+        def send(leaf: Any) -> Any:
+            movable = registry.array_backend(leaf) and is_numeric(leaf)
+            return placement.adopt(leaf, backend, target) if movable else leaf
+
+        return send
+
+    return nested.map_leaves(sender(device), batch, under_keys=(keep_on_host, sender(CPU)))

@@ -1,0 +1,114 @@
+"""SIGTERM as a request to stop, with a limit on how long it can be ignored."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from xbackend.errors import TrainingError
+
+_PATIENCE = 5.0
+
+
+@contextlib.contextmanager
+def handling(number: signal.Signals, callback: Callable[[], None]) -> Iterator[None]:
+    """Call back on a signal, after any handler of the program's own. Main thread only."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    owner, previous = os.getpid(), signal.getsignal(number)
+
+    def handle(_: int, frame: FrameType | None) -> None:
+        if callable(previous):
+            previous(number, frame)
+        if os.getpid() == owner:
+            callback()
+        elif not callable(previous):  # a forked worker inherits handlers
+            _die_of(number)
+
+    signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        if signal.getsignal(number) is handle:
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+def _die_of(number: signal.Signals) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+class _Request:
+    def __init__(self, grace: float) -> None:
+        self.has_listener = False
+        self.made = False
+        self.announced_at: float | None = None
+        self.deadline = threading.Timer(grace, self._expire, (grace,))
+        self.deadline.daemon = True
+
+    def make(self) -> None:
+        if not self.has_listener:
+            _die_of(signal.SIGTERM)
+        if not self.made:
+            self.made = True
+            self.deadline.start()
+
+    @staticmethod
+    def _expire(grace: float) -> None:
+        print(describe_expiry(grace), file=sys.stderr, flush=True)
+        os._exit(128 + signal.SIGTERM)
+
+
+def describe_expiry(grace: float) -> str:
+    return (
+        f"The job had not ended {grace:g} s after SIGTERM. Save and return when "
+        "Step.stop_requested is true; if that takes longer, give launch a longer grace."
+    )
+
+
+_request: _Request | None = None
+
+
+@contextlib.contextmanager
+def accepting(grace: float) -> Iterator[None]:
+    global _request
+    _request = request = _Request(grace)
+    own_handler: Any = signal.getsignal(signal.SIGTERM)
+    request.has_listener = callable(own_handler)
+    try:
+        with handling(signal.SIGTERM, request.make):
+            yield
+    finally:
+        request.deadline.cancel()
+        _request = None
+
+
+def listen() -> None:
+    """Until something can pass the request on, SIGTERM ends the process as it always does."""
+    if _request:
+        _request.has_listener = True
+
+
+def requested() -> bool:
+    return _request is not None and _request.made
+
+
+def announce() -> None:
+    """Note that a step has told the program, on whichever rank the signal came."""
+    if _request and _request.announced_at is None:
+        _request.announced_at = time.monotonic()
+
+
+def refuse_if_ignored() -> None:
+    since = _request and _request.announced_at
+    if since and time.monotonic() - since > _PATIENCE:
+        raise TrainingError(
+            f"Stopped by SIGTERM: the program was still training {_PATIENCE:g} s after "
+            "Step.stop_requested turned true. Save and return when it does."
+        )
