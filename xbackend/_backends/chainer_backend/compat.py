@@ -1,4 +1,4 @@
-"""Makes Chainer 7.8.1 import on current NumPy and setuptools.
+"""Makes Chainer 7.8.1 run on current NumPy, CuPy and setuptools.
 
 An import hook mends a few of Chainer's modules as they load. Nothing changes on disk, `numpy`
 is untouched, and nothing happens until Chainer is imported. This module must not import it.
@@ -14,6 +14,8 @@ from typing import Any
 from xbackend._core.import_hooks import NotifyingLoader, find_spec_after
 
 _REQUIREMENTS = ("import pkg_resources", f"from {__package__} import requirements as pkg_resources")
+# CuPy 14 defines float16 only in kernels that have an argument of that type.
+_FLOAT16 = '#if __has_include("cupy/float16.cuh")\n#include "cupy/float16.cuh"\n#endif\n'
 
 # Module -> (old, new) pairs. Each keeps the line count, so tracebacks still match the file.
 EDITS: dict[str, list[tuple[str, str]]] = {
@@ -22,6 +24,10 @@ EDITS: dict[str, list[tuple[str, str]]] = {
         ("import numpy.distutils.system_info", ""),
         ("import pkg_resources", ""),
         ("    _check_osx_numpy_backend()\n    _check_optional_dependencies()", "\n"),
+    ],
+    # CuPy 14 has no cuDNN, so the warning that asks to install it cannot be followed.
+    "chainer.backends.cuda": [
+        ("    if (not cudnn_enabled and\n", "    if (not cudnn_enabled and _cupy_major < 14 and\n")
     ],
     "chainer.functions.array.as_strided": [
         ("np.sctypes['int']", "(np.int8, np.int16, np.int32, np.int64)"),
@@ -36,6 +42,9 @@ EDITS: dict[str, list[tuple[str, str]]] = {
     ],
     "chainer.testing.doctest_helper": [_REQUIREMENTS],
     "chainer.testing.helper": [_REQUIREMENTS],
+    "chainer.training.updaters.multiprocess_parallel_updater": [
+        ("loop_prep=", f"preamble={_FLOAT16!r}, loop_prep=")
+    ],
     # NumPy 2 arrays have a `.device`, which would show in `Variable.summary()`.
     "chainer.variable": [
         (
@@ -43,15 +52,21 @@ EDITS: dict[str, list[tuple[str, str]]] = {
             "'CPU' if isinstance(array, numpy.ndarray) else getattr(array, 'device', 'CPU')",
         )
     ],
+    # The kernels of pure_nccl use `half`, which CuPy 14's own header no longer brings.
+    "chainermn.communicators._memory_utility": [("<cupy/carray.cuh>", "<cuda_fp16.h>")],
 }
+
+
+def edited(module: str, source: str) -> str:
+    for old, new in EDITS.get(module, ()):
+        source = source.replace(old, new)
+    return source
 
 
 class _EditingLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         # Bypasses the bytecode cache, which holds the unedited module.
-        source = self.get_source(fullname) or ""
-        for old, new in EDITS[fullname]:
-            source = source.replace(old, new)
+        source = edited(fullname, self.get_source(fullname) or "")
         return compile(source, self.path, "exec", dont_inherit=True)
 
 
