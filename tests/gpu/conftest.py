@@ -1,0 +1,39 @@
+"""A pretend CuPy in place of the real one."""
+
+import sys
+
+import pytest
+from gpu import pretend_cupy, simulator
+
+from xbackend._core import cupy_arrays
+from xbackend._kernels.cuda import ctc
+
+
+@pytest.fixture
+def builds(tmp_path_factory, monkeypatch):
+    """One folder for the session's compiled code, which stays out of the user's cache."""
+    folder = tmp_path_factory.getbasetemp() / "simulator"
+    folder.mkdir(exist_ok=True)
+    monkeypatch.setenv("SIMULATOR_BUILDS", str(folder))
+    return folder
+
+
+@pytest.fixture
+def first_use(monkeypatch):
+    """Makes xbackend forget what it has found out about the GPUs."""
+    monkeypatch.setattr(ctc, "_paths", {})
+    monkeypatch.setattr(ctc, "_warned", set())
+    cupy_arrays.probe_gpus.cache_clear()
+    yield
+    cupy_arrays.probe_gpus.cache_clear()
+
+
+@pytest.fixture
+def cupy(builds, first_use, monkeypatch, tmp_path):
+    """The pretend CuPy, for one test."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for name, module in pretend_cupy.MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    for record in (pretend_cupy.compilations, pretend_cupy.downloads, simulator.launched):
+        record.clear()
+    return pretend_cupy.cupy

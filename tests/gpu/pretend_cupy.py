@@ -1,0 +1,263 @@
+"""A CuPy whose arrays live on the simulator's two GPUs, and whose NVRTC builds for the simulator.
+
+It is as strict as CuPy: no array turns into a NumPy array unasked, none mixes with one, and an
+operation needs its operands on the current device. real_cupy_checks.py holds it to CuPy's names.
+"""
+
+import ctypes
+import functools
+import sys
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+from gpu import simulator
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+card = SimpleNamespace(architecture="86")
+compilations = []  # the options of each
+downloads = []  # the shape of each array that was copied to the host
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = simulator.state.device if device is None else int(device)
+        self._guards = []
+
+    def __int__(self):
+        return self.id
+
+    def __eq__(self, other):
+        return isinstance(other, Device) and self.id == other.id
+
+    def __hash__(self):
+        return self.id
+
+    def __enter__(self):
+        self._guards.append(simulator.on_device(self.id))
+        self._guards[-1].__enter__()
+        return self
+
+    def __exit__(self, *error):
+        self._guards.pop().__exit__(None, None, None)
+
+    def use(self):
+        simulator.state.device = self.id
+
+    def synchronize(self):
+        pass
+
+    @property
+    def compute_capability(self):
+        return card.architecture
+
+
+def unwrap(obj, *, any_device=False):
+    if isinstance(obj, ndarray):
+        if not any_device and obj.device.id != simulator.state.device:
+            raise ValueError(
+                f"The array is on device {obj.device.id}, "
+                f"and the current device is {simulator.state.device}."
+            )
+        return obj.values
+    if isinstance(obj, np.ndarray) and obj.ndim:
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(obj, list | tuple):
+        return type(obj)(unwrap(each, any_device=any_device) for each in obj)
+    if isinstance(obj, dict):
+        return {key: unwrap(each, any_device=any_device) for key, each in obj.items()}
+    return obj
+
+
+def wrap(obj, device=None):
+    if isinstance(obj, np.ndarray | np.generic):
+        return ndarray(np.asarray(obj), Device(device))
+    if isinstance(obj, list | tuple):
+        return type(obj)(wrap(each, device) for each in obj)
+    return obj
+
+
+def on_current_device(function):
+    return lambda *args, **kwargs: wrap(function(*unwrap(args), **unwrap(kwargs)))
+
+
+class ndarray(NDArrayOperatorsMixin):
+    _DESCRIPTIONS = frozenset(["dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size"])
+    _VIEWS = frozenset(["ravel", "reshape", "squeeze", "swapaxes", "transpose", "view"])
+    __hash__ = object.__hash__
+
+    def __init__(self, values, device):
+        self.values, self.device = values, device
+
+    def __getattr__(self, name):
+        if name.startswith("_") or name == "values":
+            raise AttributeError(name)
+        found = getattr(self.values, name)
+        if name in self._DESCRIPTIONS or name == "strides":
+            return found
+        if not callable(found):
+            return wrap(found, self.device.id)
+        if name in self._VIEWS:
+            return lambda *args, **kwargs: wrap(found(*args, **kwargs), self.device.id)
+        return functools.partial(on_current_device(getattr(np.ndarray, name)), self)
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        result = on_current_device(getattr(ufunc, method))(*inputs, **kwargs)
+        return kwargs["out"][0] if "out" in kwargs else result
+
+    def __array_function__(self, function, types, args, kwargs):
+        return on_current_device(function)(*args, **kwargs)
+
+    def __getitem__(self, index):
+        return wrap(self.values[unwrap(index)], self.device.id)
+
+    def __setitem__(self, index, value):
+        unwrap(self)[unwrap(index)] = unwrap(value)
+
+    def __len__(self):
+        return len(self.values)
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __deepcopy__(self, memo):
+        return wrap(self.values.copy(), self.device.id)
+
+    def item(self):
+        return self.get().item()
+
+    def copy(self, order="C"):
+        return wrap(self.values.copy(order))  # onto the current device, from any
+
+    def get(self, stream=None):
+        downloads.append(self.shape)
+        return self.values.copy()
+
+    def set(self, values):
+        assert (values.shape, values.dtype) == (self.shape, self.dtype)
+        self.values[...] = values
+
+    @property
+    def data(self):
+        whole = self.values
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        simulator.allow(whole, self.device.id, whole.ctypes.data, whole.nbytes)
+        return SimpleNamespace(ptr=self.values.ctypes.data)
+
+
+def array(data, dtype=None, copy=True, order="K"):
+    if not isinstance(data, ndarray):
+        return wrap(np.array(data, dtype, order=order))
+    if not copy and data.device == Device() and np.dtype(dtype or data.dtype) == data.dtype:
+        return data
+    return wrap(np.array(data.values, dtype, order=order))
+
+
+def copyto(target, source):
+    np.copyto(target.values, unwrap(source, any_device=True))
+
+
+class Module:
+    def load(self, code):
+        self._library = ctypes.CDLL(code.decode())
+
+    def get_function(self, name):
+        return simulator.Function(self._library, name)
+
+
+class NVRTCError(RuntimeError):
+    pass
+
+
+def _create_program(source, name, headers, names):
+    files = {file.decode(): text.decode() for file, text in zip(names, headers, strict=True)}
+    return SimpleNamespace(source=source, headers=files)
+
+
+def _compile_program(program, options):
+    compilations.append(options)
+    macros = [option for option in options if option.startswith("-D")]
+    program.code = bytes(simulator.build(program.source, program.headers, macros))
+
+
+def _module(name, **members):
+    module = MODULES[name] = ModuleType(name)
+    module.__path__ = []
+    vars(module).update(members)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(MODULES.get(parent) or _module(parent), child, module)
+    return module
+
+
+def _from_numpy(namespace):
+    def find(name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(namespace, name)
+        return on_current_device(found) if callable(found) and type(found) is not type else found
+
+    return find
+
+
+MODULES = {}
+cupy = _module(
+    "cupy",
+    __version__="14.0.0",
+    __getattr__=_from_numpy(np),
+    ndarray=ndarray,
+    array=array,
+    asarray=functools.partial(array, copy=False),
+    asnumpy=lambda data: data.get() if isinstance(data, ndarray) else np.asarray(data),
+    copyto=copyto,
+    empty=lambda *args, **kwargs: wrap(simulator.unwritten(np.empty(*args, **kwargs))),
+    empty_like=lambda like: wrap(simulator.unwritten(np.empty_like(like.values))),
+    zeros_like=lambda like, **kwargs: wrap(np.zeros_like(like.values, **kwargs)),
+    ones_like=lambda like, **kwargs: wrap(np.ones_like(like.values, **kwargs)),
+    get_array_module=lambda *args: cupy if any(isinstance(a, ndarray) for a in args) else np,
+    get_default_memory_pool=object,
+    get_default_pinned_memory_pool=object,
+    memoize=lambda for_each_device=False: functools.cache,
+    fuse=lambda *function, **options: function[0] if function else lambda later: later,
+)
+_module("cupy.random", __getattr__=_from_numpy(np.random))
+_module("cupy._util", PerformanceWarning=RuntimeWarning)
+_module(
+    "cupy.cuda",
+    Device=Device,
+    Event=object,
+    Stream=object,
+    Module=Module,
+    get_current_stream=lambda: SimpleNamespace(ptr=simulator.state.streams[simulator.state.device]),
+)
+_module("cupy.cuda.cublas")
+_module("cupy.cuda.driver", get_build_version=lambda: 12080)
+_module("cupy.cuda.runtime", getDeviceCount=lambda: simulator.GPUS, is_hip=False)
+_module("cupyx.scipy.linalg")
+_module("cupyx.scipy.special")
+nvrtc = _module(
+    "cupy_backends.cuda.libs.nvrtc",
+    NVRTCError=NVRTCError,
+    getVersion=lambda: (12, 8),
+    getSupportedArchs=lambda: (70, 75, 80, 86, 90),
+    createProgram=_create_program,
+    compileProgram=_compile_program,
+    getCUBIN=lambda program: program.code,
+    getPTX=lambda program: program.code,
+    getProgramLog=lambda program: "the log",
+    destroyProgram=lambda program: None,
+)
+
+
+def install():
+    """For a process of its own, before Chainer is imported."""
+    sys.modules.update(MODULES)

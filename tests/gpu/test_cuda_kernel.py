@@ -1,0 +1,203 @@
+"""The CUDA source and its launch code: on the simulator, and with --gpu on a real card."""
+
+import hypothesis
+import numpy as np
+import pytest
+from gpu.log_space_ctc import reference
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from xbackend._kernels import cpu
+from xbackend._kernels.cuda import compiler, launches
+from xbackend._kernels.cuda.cupy_memory import CupyMemory
+from xbackend._kernels.problem import Problem
+from xbackend.errors import TooLargeError
+
+LOSS_ERROR = {"float16": 1e-6, "float32": 1e-6, "float64": 1e-13}
+GRADIENT_ERROR = {"float16": 5e-4, "float32": 2e-5, "float64": 1e-10}
+MASKS = [-1e4, -3e6, -1e9, -1e30, "minimum"]
+
+
+def make_problem(frame_counts, targets, blank=0):
+    counts = np.array([len(each) for each in targets], np.int32)
+    labels = np.array([label for each in targets for label in each], np.int32)
+    return Problem(np.array(frame_counts, np.int32), counts, labels, blank)
+
+
+def random_logits(*shape, dtype="float32"):
+    return (2 * np.random.default_rng(0).standard_normal(shape)).astype(dtype)
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def run(request):
+    if request.param == "real":
+        import cupy
+    else:
+        cupy = request.getfixturevalue("cupy")
+
+    def run(logits, frame_counts, targets, blank=0, scale=1.0, view=None, want_gradient=True):
+        logits = cupy.asarray(logits)
+        logits = view(logits) if view else logits
+        memory, problem = CupyMemory(logits), make_problem(frame_counts, targets, blank)
+        kernels, _ = compiler.load(0, logits.dtype.name)
+        losses, lattices = launches.losses(kernels, memory, logits, problem, want_gradient)
+        if not want_gradient:
+            return losses.get()
+        scale = cupy.asarray(np.full(len(targets), scale, losses.dtype))
+        return losses.get(), launches.gradient(memory, logits, lattices, scale).get()
+
+    return run
+
+
+def assert_right(run, logits, *problem):
+    losses, gradient = run(logits, *problem)
+    true_losses, true_gradient = reference(logits, *problem)
+    dtype = logits.dtype.name
+    assert (losses.dtype, gradient.dtype) == (launches.loss_dtype(dtype), dtype)
+    assert_allclose(losses, true_losses, rtol=LOSS_ERROR[dtype], atol=LOSS_ERROR[dtype])
+    assert_allclose(gradient, true_gradient, rtol=0, atol=GRADIENT_ERROR[dtype])
+    return losses, gradient
+
+
+@pytest.mark.parametrize("dtype", LOSS_ERROR)
+@hypothesis.settings(max_examples=40, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.given(data=st.data())
+def test_ragged_batches_match_the_textbook(run, dtype, data):
+    classes = data.draw(st.sampled_from([2, 3, 5, 33, 130]))
+    blank = data.draw(st.integers(0, classes - 1))
+    label = st.integers(1, classes - 1).map(lambda step: (blank + step) % classes)
+    targets = data.draw(st.lists(st.lists(label, max_size=12), min_size=1, max_size=3))
+    needed = [len(each) + int(np.sum(np.diff(each) == 0)) for each in targets]
+    frame_counts = [count + data.draw(st.integers(0, 10)) for count in needed]
+    logits = random_logits(len(targets), max(frame_counts) + 1, classes, dtype=dtype)
+    logits *= data.draw(st.sampled_from([0.1, 1, 10]))
+    losses, _ = assert_right(run, logits, frame_counts, targets, blank)
+    assert_array_equal(run(logits, frame_counts, targets, blank, want_gradient=False), losses)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count"),
+    [("float32", count) for count in (30, 31, 256, 510, 511, 639, 640, 896, 1024, 1025)]
+    + [("float64", count) for count in (254, 255, 511)],
+)
+def test_no_cap_on_labels(run, dtype, count):
+    target = np.random.default_rng(count).integers(1, 12, count)
+    # The second has a repeat across the edge of every strip, in both directions.
+    targets = [target, np.ones(count, int)] if count in (255, 511) else [target, target[:3]]
+    frame_counts = [len(each) + np.sum(np.diff(each) == 0) + 20 for each in targets]
+    logits = random_logits(2, max(frame_counts), 12, dtype=dtype)
+    losses, gradient = assert_right(run, logits, frame_counts, targets)
+    on_cpu = cpu.loss_and_gradient(logits, make_problem(frame_counts, targets))
+    assert_allclose(losses, on_cpu[0], rtol=LOSS_ERROR[dtype])
+    assert_allclose(gradient, on_cpu[1], rtol=0, atol=GRADIENT_ERROR[dtype])
+
+
+def test_ten_thousand_frames_keep_their_precision(run):
+    target = np.random.default_rng(0).integers(1, 6, 25)
+    assert_right(run, random_logits(1, 10_000, 6), [10_000], [target])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_more_classes_than_shared_memory_holds(run, dtype):
+    target = [1, 4095, 4096, 8191, 8192, 8192, 17_000]
+    assert_right(run, random_logits(1, 10, 17_001, dtype=dtype), [10], [target], 9000)
+
+
+def test_any_strides(run):
+    stored = random_logits(7, 10, 2)
+
+    def view(array):
+        return array.transpose(2, 0, 1)[:, ::-1, ::2]
+
+    strided = run(stored, [7, 5], [[1, 2], [4]], view=view)
+    for got, wanted in zip(strided, run(view(stored).copy(), [7, 5], [[1, 2], [4]]), strict=True):
+        assert_array_equal(got, wanted)
+
+
+def test_an_utterance_is_bit_identical_in_any_batch(run):
+    logits, long = random_logits(2, 300, 200), list(range(1, 150))
+    alone = run(logits[:1, :40], [40], [[5, 5, 7]])
+    together = run(logits, [40, 300], [[5, 5, 7], long])
+    assert alone[0][0] == together[0][0]
+    assert_array_equal(alone[1][0], together[1][0, :40])
+
+
+def test_each_utterance_has_its_own_scale(run):
+    logits, scale = random_logits(2, 6, 5), np.array([3.0, -0.25])
+    _, gradient = run(logits, [6, 6], [[1], [2, 3]], scale=scale)
+    wanted = reference(logits, [6, 6], [[1], [2, 3]])[1] * scale[:, None, None]
+    assert_allclose(gradient, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 0, 3), (2, 4, 1)])
+def test_nothing_to_align(run, shape):
+    losses, gradient = run(random_logits(*shape), [shape[1]] * shape[0], [[]] * shape[0])
+    assert losses.tolist() == [0] * shape[0]
+    assert gradient.shape == shape and not gradient.any()
+
+
+def test_padding_is_never_read_and_gets_zero_even_under_a_nan_scale(run):
+    logits = random_logits(2, 6, 5)
+    logits[0, 4:] = logits[1] = np.nan
+    losses, gradient = run(logits, [4, 0], [[1, 2], []], scale=np.nan)
+    assert_allclose(losses, reference(logits, [4, 0], [[1, 2], []])[0], rtol=1e-6)
+    assert not gradient[0, 4:].any() and not gradient[1].any()
+
+
+@pytest.mark.parametrize("dtype", LOSS_ERROR)
+@pytest.mark.parametrize("place, value", [(4, np.nan), (4, np.inf), (slice(None), -np.inf)])
+def test_a_bad_frame_makes_only_its_utterance_nan(run, dtype, place, value):
+    logits = random_logits(2, 6, 5, dtype=dtype)
+    clean = run(logits, [5, 6], [[1, 2], [3]])
+    logits[0, 2, place] = value
+    losses, gradient = run(logits, [5, 6], [[1, 2], [3]])
+    assert np.isnan(losses[0]) and np.isnan(gradient[0, :5]).all() and not gradient[0, 5].any()
+    assert losses[1] == clean[0][1] and (gradient[1] == clean[1][1]).all()
+
+
+@pytest.mark.parametrize("dtype", LOSS_ERROR)
+def test_minus_infinity_masks(run, dtype):
+    logits = random_logits(3, 6, 5, dtype=dtype)
+    logits[0, :, 4] = logits[0, 2, 1] = logits[1, :, 0] = logits[2, :, 2] = -np.inf
+    losses, gradient = assert_right(run, logits, [6, 6, 6], [[1, 2]] * 3)
+    assert np.isfinite(losses[:2]).all() and losses[2] == np.inf
+    assert not gradient[logits == -np.inf].any() and not gradient[2].any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("mask", MASKS)
+def test_finite_masks_of_any_size(run, dtype, mask):
+    mask = float(np.finfo(dtype).min) if mask == "minimum" else mask
+    masked = np.zeros((3, 16, 5), bool)
+    masked[0, 2:5, 1] = masked[1, :, 2] = masked[2, 3] = True  # avoidable, needed, a whole frame
+    problem = [16] * 3, [[1, 2], [2, 1, 2, 3, 2, 2, 4, 2], [4]]
+    logits = random_logits(3, 16, 5, dtype=dtype)
+    losses, gradient = run(np.where(masked, mask, logits).astype(dtype), *problem)
+    # Any mask that dwarfs the logits has the same posteriors, and this one leaves float64 digits.
+    true_losses, true_gradient = reference(np.where(masked, -1e3, logits), *problem)
+    with np.errstate(over="ignore"):
+        true_losses[1] -= 5 * (mask + 1e3)
+        assert_allclose(losses, true_losses.astype(dtype), rtol=1e-6)
+    assert_allclose(gradient, true_gradient, rtol=0, atol=2e-5)
+
+
+def test_a_needed_mask_in_a_target_of_several_strips(run):
+    target = np.arange(300) % 5 + 1
+    target[270] = 6
+    logits = random_logits(1, 330, 7)
+    logits[0, :, 6] = -3e6
+    assert_right(run, logits, [330], [target])
+
+
+def test_confident_logits_give_no_negative_loss(run):
+    path = [0, 1, 1, 0, 2, 2, 0, 3]
+    logits = random_logits(64, 8, 4)
+    logits[:, range(8), path] += np.linspace(15, 30, 64, dtype="float32")[:, None]
+    losses, _ = assert_right(run, logits, [8] * 64, [[1, 2, 3]] * 64)
+    assert losses.min() == 0
+
+
+def test_a_grid_that_no_gpu_holds_is_refused():
+    logits = np.broadcast_to(np.float32(0), (2**16, 2**15, 2))
+    with pytest.raises(TooLargeError, match=r"\(65536, 32768, 2\).*Split the batch"):
+        launches.losses({}, None, logits, None, True)

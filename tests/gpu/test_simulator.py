@@ -1,0 +1,75 @@
+"""The simulator catches the faults that it is there to catch."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from gpu import simulator
+
+from xbackend._kernels.cuda import compiler, launches
+from xbackend._kernels.cuda.cupy_memory import CupyMemory
+from xbackend._kernels.problem import Problem
+
+# The body of a kernel of 2 blocks of 64 threads, and its fault. `data` and `shared` hold 128 ints.
+KERNELS = {
+    "sound": (
+        "shared[t] = t; __syncthreads(); data[i] = __shfl_xor_sync(~0u, shared[63 - t], 1);",
+        None,
+    ),
+    "read_too_soon": ("shared[t] = t; data[i] = shared[t / 2];", "race on .* shared"),
+    "write_too_soon": (
+        "shared[t] = t; __syncthreads(); data[i] = shared[t < 63 ? t + 1 : t]; shared[t] = 0;",
+        "race on .* shared",
+    ),
+    "blocks_collide": ("data[t] = 1;", "race on .* global"),
+    "past_the_end": ("data[i + 1] = 1;", "out of bounds"),
+    "before_the_start": ("data[i - 1] = 1;", "out of bounds"),
+    "past_shared": ("shared[t + 65] = 1;", "out of bounds"),
+    "past_static": ("__shared__ int few[8]; few[t] = 1; data[i] = few[t];", "out_of_bounds"),
+    "unwritten_global": ("shared[t] = data[i];", "never written"),
+    "unwritten_shared": ("data[i] = shared[t];", "never written"),
+    "some_skip_a_barrier": ("if (t < 40) __syncthreads();", "not all at one barrier"),
+    "some_skip_a_shuffle": ("if (t < 40) data[i] = __shfl_xor_sync(~0u, t, 1);", "only 8 threads"),
+    "misaligned": ("if (i == 0) *(long long*)(data + 1) = 1;", "misaligned|type_mismatch"),
+    "overflow": ("data[i] = i * 100000000;", "mul_overflow"),
+}
+SOURCE = "".join(
+    f'extern "C" __global__ void {name}(int* data) {{ extern __shared__ int shared[];'
+    f" const int t = threadIdx.x, i = 64 * blockIdx.x + t; {body} }}\n"
+    for name, (body, _) in KERNELS.items()
+)
+
+
+def launch(cupy, name, data):
+    module = cupy.cuda.Module()
+    module.load(bytes(simulator.build(SOURCE, {}, [])))
+    arguments = (np.array([data.data.ptr]),)
+    module.get_function(name)((2,), (64,), arguments, 512, SimpleNamespace(ptr=0))
+
+
+def test_a_sound_kernel_runs(cupy):
+    data = cupy.empty(128, "int32")
+    launch(cupy, "sound", data)
+    assert data.get().tolist() == [63 - (t ^ 1) for t in range(64)] * 2
+
+
+@pytest.mark.parametrize("name", list(KERNELS)[1:])
+def test_a_faulty_kernel_is_caught(cupy, name):
+    with pytest.raises(simulator.KernelFault, match=KERNELS[name][1]):
+        launch(cupy, name, cupy.empty(128, "int32"))
+
+
+def test_another_gpus_memory_is_out_of_bounds(cupy):
+    with cupy.cuda.Device(1):
+        data = cupy.empty(128, "int32")
+    with pytest.raises(simulator.KernelFault, match="no live array of this device"):
+        launch(cupy, "sound", data)
+
+
+def test_a_workspace_one_cell_short_is_caught(cupy, monkeypatch):
+    plan = launches._plan
+    monkeypatch.setattr(launches, "_plan", lambda problem: (*plan(problem)[:2], 6 * 4 - 1))
+    logits = cupy.zeros((1, 6, 5), "float32")
+    problem = Problem(*(np.array(each, np.int32) for each in ([6], [2], [1, 2])), blank=0)
+    with pytest.raises(simulator.KernelFault, match="out of bounds"):
+        launches.losses(compiler.load(0, "float32")[0], CupyMemory(logits), logits, problem, True)

@@ -1,0 +1,180 @@
+"""Lays out the memory of a CTC problem on a GPU, and launches the kernels of `ctc.cu`."""
+
+import struct
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import numpy as np
+
+from xbackend._core.devices import Device
+from xbackend._core.protocols import Array, HostArray
+from xbackend._kernels.problem import Problem
+from xbackend.errors import TooLargeError
+
+KERNELS = ("ctc_frames", "ctc_lattice", "ctc_losses", "ctc_gradient")
+LOGIT_TYPES = {"float16": "Half", "bfloat16": "BFloat", "float32": "float", "float64": "double"}
+
+_WARP = 32
+_FRAME_THREADS = 256
+_LATTICE_THREADS = 512  # the most that leaves each thread 128 registers
+_LOSS_THREADS = 256
+_RECORD_BYTES = 16
+_TILE_BYTES = 32 * 1024  # every card gives a block 48 KiB of shared memory
+_LARGEST_COUNT = 2**31 - 2**16  # of blocks or classes: an int, with room for a loop's last step
+
+Kernels = Mapping[str, Callable[..., None]]  # each is called as a cupy.cuda.Function
+
+
+class Memory(Protocol):
+    """A framework's arrays on one device. Dtypes go by NumPy's names, plus "bfloat16"."""
+
+    device: Device
+    out_of_memory: type[BaseException]
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Makes this GPU the current one. `stream`, `empty` and `send` are called inside it."""
+
+    def stream(self) -> int:
+        """The handle of the framework's current stream."""
+
+    def empty(self, count: int, dtype: str) -> Array: ...
+
+    def empty_like(self, array: Array) -> Array: ...
+
+    def send(self, data: HostArray) -> Array:
+        """Queue a copy on the current stream, without waiting for the GPU."""
+
+    def from_host(self, data: HostArray, dtype: str) -> Array: ...
+
+    def to_host(self, array: Array) -> HostArray: ...
+
+    def dtype(self, array: Array) -> str: ...
+
+    def address(self, array: Array) -> int: ...
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """In elements."""
+
+
+@dataclass(frozen=True)
+class Lattices:
+    """What the loss leaves on the GPU for the gradient."""
+
+    kernels: Kernels
+    job: tuple[int, ...]  # the fields of Job that follow the logits
+    longest_target: int
+    buffers: tuple[Array, ...]  # keeps alive the memory that `job` points to
+
+
+def macros(dtype: str) -> tuple[str, ...]:
+    """The compiler's options that make `ctc.cu` agree with this file."""
+    return (
+        f"-DXB_LOGIT={LOGIT_TYPES[dtype]}",
+        f"-DXB_FRAME_THREADS={_FRAME_THREADS}",
+        f"-DXB_LATTICE_THREADS={_LATTICE_THREADS}",
+        f"-DXB_LOSS_THREADS={_LOSS_THREADS}",
+        f"-DXB_RECORD_BYTES={_RECORD_BYTES}",
+    )
+
+
+def loss_dtype(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def _struct(*fields: int) -> HostArray:
+    """CuPy passes an array of one element by value. Every field takes 8 bytes."""
+    return np.frombuffer(struct.pack(f"{len(fields)}q", *fields), f"V{8 * len(fields)}")
+
+
+def _strided(memory: Memory, array: Array) -> tuple[int, ...]:
+    return memory.address(array), *memory.strides(array)
+
+
+def _whole_warps(threads: int) -> int:
+    return -(-threads // _WARP) * _WARP
+
+
+def _frame_threads(items: int) -> int:
+    return min(_whole_warps(-(-items // 4)), _FRAME_THREADS)
+
+
+def _lattice_threads(longest_target: int) -> int:
+    """Equal strips over the labels and the last blank, and one thread for the strip's edge."""
+    strips = -(-(longest_target + 1) // (_LATTICE_THREADS - 1))
+    return _whole_warps(-(-(longest_target + 1) // strips) + 1)
+
+
+def _plan(problem: Problem) -> tuple[HostArray, int, int]:
+    """One buffer of every Utterance and then the labels; the labels' offset; the cells in all."""
+    utterances = np.zeros((len(problem.frame_counts) + 1, 4), np.int64)
+    frames, labels = utterances[:-1, 0], utterances[:-1, 1]
+    frames[:], labels[:] = problem.frame_counts, problem.label_counts
+    labels.cumsum(out=utterances[1:, 2])
+    (frames * (labels + 2)).cumsum(out=utterances[1:, 3])
+    plan = np.concatenate([utterances.ravel().view(np.int32), problem.labels])
+    return plan, utterances.nbytes, int(utterances[-1, 3])
+
+
+def losses(
+    kernels: Kernels, memory: Memory, logits: Array, problem: Problem, want_gradient: bool
+) -> tuple[Array, Lattices]:
+    """Queue the loss of each utterance of (B, T, V) `logits`. The GPU must be the current one."""
+    batch, frames, classes = logits.shape
+    if max(batch * frames, classes) > _LARGEST_COUNT:
+        raise TooLargeError(
+            f"Logits of shape {tuple(logits.shape)} have more frames or classes than a GPU's "
+            f"grid holds ({_LARGEST_COUNT}). Split the batch."
+        )
+    dtype = memory.dtype(logits)
+    host_plan, labels_offset, cells = _plan(problem)
+    plan = memory.send(host_plan)
+    workspace = memory.empty(_RECORD_BYTES * (batch + batch * frames + cells), "uint8")
+    result = memory.empty(batch, loss_dtype(dtype))
+    plan_at, workspace_at = memory.address(plan), memory.address(workspace)
+    fields = (
+        plan_at,
+        plan_at + labels_offset,
+        workspace_at,
+        workspace_at + _RECORD_BYTES * batch,
+        workspace_at + _RECORD_BYTES * (batch + batch * frames),
+        frames,
+        classes,
+        problem.blank,
+        int(want_gradient),
+    )
+    longest_target = int(problem.label_counts.max(initial=0))
+    job = _struct(*_strided(memory, logits), *fields)
+    stream = SimpleNamespace(ptr=memory.stream())
+    if batch * frames:
+        # The block's size orders the softmax's sum, so it must not depend on the rest of the batch.
+        kernels["ctc_frames"]((batch * frames,), (_frame_threads(classes),), (job,), 0, stream)
+    if batch and dtype != "float64":
+        grid = (batch, 2 if want_gradient else 1)
+        kernels["ctc_lattice"](grid, (_lattice_threads(longest_target),), (job,), 0, stream)
+    if batch:
+        output = _struct(memory.address(result))
+        kernels["ctc_losses"]((batch,), (_LOSS_THREADS,), (job, output), 0, stream)
+    return result, Lattices(kernels, fields, longest_target, (plan, workspace))
+
+
+def gradient(memory: Memory, logits: Array, lattices: Lattices, scale: Array) -> Array:
+    """Queue the gradient of `sum(scale * losses)`. The GPU must be the current one."""
+    batch, frames, classes = logits.shape
+    result = memory.empty_like(logits)
+    if batch * frames:
+        unit_bytes = np.dtype(loss_dtype(memory.dtype(logits))).itemsize
+        tile = min(classes, _TILE_BYTES // unit_bytes)
+        lattices.kernels["ctc_gradient"](
+            (batch * frames,),
+            (_frame_threads(max(classes, lattices.longest_target)),),
+            (
+                _struct(*_strided(memory, logits), *lattices.job),
+                _struct(*_strided(memory, result), memory.address(scale), tile),
+            ),
+            tile * unit_bytes,
+            SimpleNamespace(ptr=memory.stream()),
+        )
+    return result
