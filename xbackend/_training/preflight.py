@@ -13,6 +13,7 @@ from xbackend._core import registry
 from xbackend._core.devices import Device
 from xbackend._kernels.cuda import driver
 from xbackend._kernels.cuda.build import Build
+from xbackend._training import environment
 from xbackend.errors import DeviceError
 
 _MIB = 2**20
@@ -60,11 +61,13 @@ def check_driver() -> Finding:
 def check_build(name: str, build: Build, indices: Sequence[int]) -> Iterator[Finding]:
     """Compare a CUDA build with the driver, and with each of the cards `indices`."""
     found = driver.probe()
-    if build.runtime is None or found.version is None or not found.cards:
+    if found.version is None or not found.cards:
         return
     if build.failure:
         message = f"{build.title} can run no kernel: {build.failure}."
         yield Finding(f"{name} runtime", "error", message, build.replace)
+        return
+    if build.runtime is None:
         return
     versions = (
         f"{build.title} is built for CUDA {_dotted(build.runtime)}; "
@@ -93,12 +96,13 @@ def _check_card(check: str, build: Build, card: driver.Card) -> Finding:
     return Finding(check, "error", lacking, build.replace)
 
 
-def check_shared_memory(gpus: int) -> Iterator[Finding]:
+def check_shared_memory(needed: bool) -> Iterator[Finding]:
+    """`needed` says whether NCCL is to run."""
     if not _SHARED_MEMORY.is_dir():
         return
     free = shutil.disk_usage(_SHARED_MEMORY).free
     message = f"/dev/shm has {free // _MIB} MiB free."
-    if gpus < 2 or free >= _ENOUGH_SHARED_MEMORY:
+    if not needed or free >= _ENOUGH_SHARED_MEMORY:
         yield Finding("shared memory", "ok", message)
     else:
         yield Finding(
@@ -109,7 +113,7 @@ def check_shared_memory(gpus: int) -> Iterator[Finding]:
         )
 
 
-def check_locked_memory(gpus: int) -> Iterator[Finding]:
+def check_locked_memory(needed: bool) -> Iterator[Finding]:
     if sys.platform == "win32":
         return
     import resource
@@ -120,7 +124,7 @@ def check_locked_memory(gpus: int) -> Iterator[Finding]:
         return
     message = f"The limit is {limit // 1024} KiB."
     enough = _ENOUGH_LOCKED_MEMORY_FOR_INFINIBAND if _INFINIBAND.exists() else _ENOUGH_LOCKED_MEMORY
-    if gpus < 2 or limit >= enough:
+    if not needed or limit >= enough:
         yield Finding("locked memory", "ok", message)
     else:
         yield Finding(
@@ -131,26 +135,23 @@ def check_locked_memory(gpus: int) -> Iterator[Finding]:
         )
 
 
-def check_nccl(backend: str, build: Build, gpus: int) -> Iterator[Finding]:
+def check_nccl(backend: str, build: Build, needed: bool) -> Iterator[Finding]:
     if build.nccl:
         yield Finding(f"{backend} NCCL", "ok", f"NCCL {build.nccl} loads.")
-    elif build.uses_nccl and gpus > 1:
-        message = f"{build.title} has no NCCL, which several GPUs need."
-        yield Finding(f"{backend} NCCL", "error", message, f"Use one GPU. Or: {build.replace}")
+    elif needed and build.runtime:
+        message = f"{build.title} finds no NCCL, which joins the GPUs of several processes."
+        yield Finding(f"{backend} NCCL", "error", message, build.install_nccl)
 
 
 def _findings(backend: str, indices: list[int]) -> Iterator[Finding]:
     build: Build = registry.part(backend, "gpu").build()
     yield check_driver()
-    yield from check_build(backend, build, sorted(set(indices)))
-    if not build.uses_nccl:
-        return
-    yield from check_nccl(backend, build, len(indices))
-    yield from check_shared_memory(len(indices))
-    yield from check_locked_memory(len(indices))
-    for index in sorted({index for index in indices if indices.count(index) > 1}):
-        message = f"cuda:{index} is listed twice, and NCCL takes one process for each GPU."
-        yield Finding("devices", "error", message, "List each GPU once.")
+    yield from check_build(backend, build, indices)
+    job = environment.find_job()
+    if job or (len(indices) > 1 and registry.FRAMEWORKS[backend].process_per_device):
+        yield from check_nccl(backend, build, needed=True)
+        yield from check_shared_memory(needed=True)
+        yield from check_locked_memory(needed=True)
 
 
 def _problems(backend: str, devices: Sequence[Device]) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 import torch
 
+from xbackend._core.protocols import HostArray
 from xbackend._kernels.cuda.build import Build
 
 
@@ -18,4 +19,13 @@ def build() -> Build:
         return Build(title, replace=replace)
     major, minor = map(int, torch.version.cuda.split(".")[:2])
     targets = tuple(torch.cuda.get_arch_list())
-    return Build(title, (major, minor), targets, replace, uses_nccl=True, nccl=_nccl_version())
+    return Build(
+        title, (major, minor), targets, replace, nccl=_nccl_version(), install_nccl=replace
+    )
+
+
+def trial_model(values: HostArray) -> torch.nn.Module:
+    """A model for the doctor to train, whose one parameter is `logits`."""
+    model = torch.nn.Module()
+    model.logits = torch.nn.Parameter(torch.tensor(values))
+    return model

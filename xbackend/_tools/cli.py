@@ -1,0 +1,71 @@
+"""The `xbackend` command."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from xbackend._tools import doctor, inspection
+from xbackend.errors import XBackendError
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    findings = []
+    for finding in doctor.examine(options.backend, options.timeout):
+        findings.append(finding)
+        if not options.json:
+            fix = f"\nFix: {finding.fix}" if finding.fix else ""
+            text = f"{finding.check}: {finding.message}{fix}".replace("\n", "\n" + " " * 9)
+            print(f"{finding.status:9}{text}", flush=True)
+    statuses = [finding.status for finding in findings]
+    healthy = "error" not in statuses
+    if options.json:
+        listed = [dataclasses.asdict(finding) for finding in findings]
+        print(json.dumps({"ok": healthy, "findings": listed}, indent=2))
+    else:
+        print(f"\n{statuses.count('error')} error(s), {statuses.count('warning')} warning(s).")
+    return 0 if healthy else 1
+
+
+def _inspect(options: argparse.Namespace) -> int:
+    print(inspection.describe(options.file))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="xbackend")
+    parser.add_argument("--version", action="version", version=f"xbackend {doctor.version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    check = commands.add_parser("doctor", help="check that this machine can train")
+    check.add_argument("--json", action="store_true", help="print the findings as JSON")
+    check.add_argument("--backend", metavar="{chainer,pytorch}", help="default: all installed")
+    check.add_argument(
+        "--timeout",
+        type=float,
+        default=doctor.TIMEOUT,
+        metavar="SECONDS",
+        help="the limit for each trial (default: %(default)g)",
+    )
+    check.set_defaults(run=_doctor)
+    show = commands.add_parser("inspect", help="list what a checkpoint holds")
+    show.add_argument("file")
+    show.set_defaults(run=_inspect)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        status = options.run(options)
+        sys.stdout.flush()
+    except XBackendError as error:
+        print(f"xbackend: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status
