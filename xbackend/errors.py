@@ -33,6 +33,10 @@ class CheckpointError(XBackendError, ValueError, OSError):
     """A checkpoint cannot be written, or is no whole file of a format that can be read."""
 
 
+class CheckpointMissingError(CheckpointError, FileNotFoundError):
+    """There is no file at a checkpoint's path."""
+
+
 class TooLargeError(XBackendError, MemoryError):
     """A problem needs more memory than there is."""
 
