@@ -59,10 +59,10 @@ def ctc_align(
     """
     backend = backend_for(logits)
     shape = arguments.Shape.of(logits.shape, layout)
-    problem = arguments.read_problem(
+    problem, misfits = arguments.read_problem(
         shape, targets, input_lengths, target_lengths, blank, ignore_id
     )
-    if misfits := feasibility.find_misfits(problem):
+    if misfits:
         raise feasibility.refusal(misfits)
     host = batch_major(cpu.widened(to_numpy(logits)), layout)
     states, scores = cpu.best_paths(host, problem, backend.team())

@@ -12,6 +12,8 @@ from xbackend.errors import UnsupportedTypeError
 class Ctc(Protocol):
     """`<backend>/ctc.py`."""
 
+    def takes(self, kind: type) -> bool: ...
+
     def loss(self, logits: Array, request: Request) -> Array: ...
 
     def best_classes(self, logits: Array) -> tuple[HostArray, HostArray]:
@@ -21,11 +23,28 @@ class Ctc(Protocol):
         """The threads that the framework wants used."""
 
 
+_NAMES: dict[type, str] = {}
+_MODULES: dict[str, Ctc] = {}
+
+
+def _load(kind: type) -> str:
+    if kind in _NAMES:
+        return _NAMES[kind]
+    for name in ("numpy", *registry.imported_backends()):
+        _MODULES[name] = registry.part(name, "ctc")
+        if _MODULES[name].takes(kind):
+            return _NAMES.setdefault(kind, name)
+    raise UnsupportedTypeError(
+        f"logits is a {kind.__qualname__}. Pass a torch.Tensor, a chainer.Variable, or "
+        "a NumPy or CuPy array with three axes; stack or pad a list of them first."
+    )
+
+
+# This is torch.compiler.assume_constant_result without the import. The compiler then runs the
+# function, whose lazy imports it could not trace.
+_load._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def backend_for(logits: object) -> Ctc:
-    backend = registry.array_backend(logits)
-    if backend is None:
-        raise UnsupportedTypeError(
-            f"logits is a {type(logits).__qualname__}. Pass a torch.Tensor, a chainer.Variable, or "
-            "a NumPy or CuPy array with three axes; stack or pad a list of them first."
-        )
-    return registry.part(backend, "ctc")
+    name = _load(type(logits))  # before _MODULES is read, because the compiler copies it then
+    return _MODULES[name]

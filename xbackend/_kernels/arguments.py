@@ -1,7 +1,7 @@
 """Checks CTC arguments on the host, for every framework and device."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,14 @@ import numpy as np
 from xbackend._core import registry
 from xbackend._core.host import host_array
 from xbackend._core.protocols import HostArray
+from xbackend._kernels.extension import native
+from xbackend._kernels.feasibility import Misfit, find_misfits
 from xbackend._kernels.problem import Int32Array, Problem
 from xbackend.errors import ArgumentError, XBackendError
 
 LAYOUTS = ("BTV", "TBV")
 _LONGEST_AXIS = 2**29
+_FETCHERS: dict[type, Callable[[Any], Any]] = {}
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -24,11 +27,11 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 def whole_number(name: str, value: Any) -> int:
     try:
-        if not isinstance(value, bool):
+        if not isinstance(value, bool) and -(2**63) <= operator.index(value) < 2**63:
             return operator.index(value)
     except TypeError:
         pass
-    raise ArgumentError(f"{name} is {value!r}. Pass an integer.")
+    raise ArgumentError(f"{name} is {value!r}. Pass an integer that fits in 64 bits.")
 
 
 def wrong_dtype(dtype: object) -> ArgumentError:
@@ -55,7 +58,8 @@ class Shape:
                 f"logits have shape {tuple(shape)}, but layout={layout!r} needs three axes, "
                 f"({', '.join(layout)}), with at least one class and none above 2**29.{single}"
             )
-        return cls(shape[layout.index("B")], shape[layout.index("T")], shape[2], layout)
+        time_major = layout == "TBV"
+        return cls(shape[time_major], shape[not time_major], shape[2], layout)
 
     def __str__(self) -> str:
         sizes = {"B": self.batch, "T": self.frames, "V": self.classes}
@@ -102,10 +106,15 @@ class Shape:
         return lengths
 
 
+def _is_plain_list(given: Any) -> bool:
+    return type(given) is list and set(map(type, given)) == {int}
+
+
 def _integers(name: str, given: Any) -> HostArray:
-    backend = registry.array_backend(given)
     try:
-        array = registry.arrays(backend).to_numpy(given) if backend else host_array(given)
+        array = _on_host(given)
+        if not isinstance(array, np.ndarray):
+            array = np.asarray(given) if _is_plain_list(given) else host_array(given)
     except XBackendError as error:
         raise ArgumentError(f"{name} is no array of integers: {error}") from error
     if array.dtype.kind in "iu":
@@ -126,7 +135,7 @@ def _first_outside(values: HostArray, highest: int) -> int | None:
 
 
 def is_list_of_rows(targets: Any) -> bool:
-    return isinstance(targets, list | tuple) and any(
+    return isinstance(targets, (list, tuple)) and any(
         isinstance(row, Sequence) or getattr(row, "ndim", 0) for row in targets[:1]
     )
 
@@ -215,13 +224,35 @@ def _bad_label(
     )
 
 
+def _on_host(given: Any) -> Any:
+    """An array of any framework as a NumPy array, and anything else as it is."""
+    fetch = _FETCHERS.get(type(given))
+    if fetch is None:
+        backend = registry.array_backend(given)
+        fetch = registry.arrays(backend).to_numpy if backend else lambda other: other
+        _FETCHERS[type(given)] = fetch
+    return fetch(given)
+
+
 def read_problem(
     shape: Shape, targets: Any, input_lengths: Any, target_lengths: Any, blank: int, ignore_id: int
-) -> Problem:
-    """A checked problem, except that its targets may not fit their frames: see `find_misfits`."""
+) -> tuple[Problem, list[Misfit]]:
+    """The checked problem, and the utterances whose targets do not fit. No kernel takes those."""
     blank, ignore_id = shape.read_blank(blank), whole_number("ignore_id", ignore_id)
+    given = _on_host(targets), _on_host(input_lengths), _on_host(target_lengths)
+    if native and type(given[0]) is np.ndarray:
+        batch = shape.batch
+        if packed := native.plain_problem(
+            batch, shape.frames, shape.classes, blank, ignore_id, *given
+        ):
+            numbers = np.frombuffer(packed, np.int32)
+            return Problem(
+                numbers[:batch], numbers[batch : 2 * batch], numbers[2 * batch :], blank
+            ), []
+    targets, input_lengths, target_lengths = given
     labels, counts = _read_targets(shape, targets, target_lengths, ignore_id)
     frame_counts, label_counts = shape.read_frame_counts(input_lengths), counts.astype(np.int32)
     if labels.size and (labels.min() < 0 or labels.max() >= shape.classes or blank in labels):
         raise _bad_label(shape, labels, label_counts, blank, ignore_id)
-    return Problem(frame_counts, label_counts, labels.astype(np.int32), blank)
+    problem = Problem(frame_counts, label_counts, labels.astype(np.int32), blank)
+    return problem, find_misfits(problem)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from xbackend._core import cupy_arrays
 from xbackend._core.protocols import Array, HostArray
 from xbackend._kernels.arguments import wrong_dtype
@@ -14,5 +16,9 @@ def check_dtype(dtype: Any) -> None:
 
 def best_classes(logits: Array) -> tuple[HostArray, HostArray]:
     check_dtype(logits.dtype)
-    classes = cupy_arrays.to_numpy(logits.argmax(axis=2))
-    return classes, cupy_arrays.to_numpy(logits.max(axis=2))
+    classes = logits.argmax(axis=2)  # the first NaN, where there is one
+    if isinstance(logits, np.ndarray):
+        peaks = np.take_along_axis(logits, classes[..., None], axis=2)[..., 0]
+    else:
+        peaks = logits.max(axis=2)
+    return cupy_arrays.to_numpy(classes), cupy_arrays.to_numpy(peaks)

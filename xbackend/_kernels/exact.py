@@ -114,14 +114,14 @@ class _Lattice:
 
     def _sweep(self, best_only: bool) -> None:
         size = 2 * self.segment * len(self.classes) * self.numbers.bytes_each
-        memory.require(size, f"{len(self.logits)} frames and {len(self.classes) // 2} labels")
         self.combine: Combine = np.maximum if best_only else self.numbers.add
         self._saved = []
         scores = self.start()
-        for frame in range(len(self.logits)):
-            if frame % self.segment == 0:
-                self._saved.append(scores)
-            scores = self._advance(scores, frame)
+        with memory.claim(size, f"T={len(self.logits)}, L={len(self.classes) // 2}"):
+            for frame in range(len(self.logits)):
+                if frame % self.segment == 0:
+                    self._saved.append(scores)
+                scores = self._advance(scores, frame)
         self.total = (self.combine(scores[-1:], scores[-2:-1]) if len(scores) > 1 else scores)[0]
 
     def _may_have_overflowed(self) -> bool:

@@ -1,15 +1,22 @@
 """Refuses a problem that cannot fit, before the system would kill the process for it."""
 
+import contextlib
+import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from xbackend._core.protocols import HostArray
 from xbackend.errors import TooLargeError
 
 UNCHECKED_BYTES = 256 << 20  # below this, asking the system costs more than it protects
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def _field(path: Path, name: str) -> int:
@@ -19,7 +26,7 @@ def _field(path: Path, name: str) -> int:
 
 def _container_room() -> Iterator[int]:
     """What each control group above this process has left, counting file cache as free."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
             root, limit, used, cache = _CGROUPS, "max", "current", ""
@@ -55,14 +62,24 @@ def available_bytes() -> int:
     return sys.maxsize
 
 
-def too_large(needed: int, problem: str) -> TooLargeError:
-    return TooLargeError(
-        f"CTC on {problem} needs {needed / 1e9:,.2f} GB of memory, which this process cannot get "
-        f"({available_bytes() / 1e9:,.2f} GB are free, before any ulimit). "
-        "Use a smaller batch, or cut the recording into parts."
-    )
+@contextlib.contextmanager
+def claim(needed: int, purpose: str) -> Iterator[None]:
+    """For a block that takes `needed` bytes. Linux would grant them, then kill on first use."""
+    try:
+        if needed > UNCHECKED_BYTES and needed > available_bytes():
+            raise MemoryError
+        yield
+    except MemoryError:
+        raise TooLargeError(
+            f"CTC needs {needed / 1e9:,.2f} GB for {purpose}, which this process cannot get "
+            f"({available_bytes() / 1e9:,.2f} GB are free, before any ulimit). "
+            "Use a smaller batch, or cut the recording into parts."
+        ) from None
 
 
-def require(needed: int, problem: str) -> None:
-    if needed > UNCHECKED_BYTES and needed > available_bytes():
-        raise too_large(needed, problem)
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    needed = math.prod(shape) * dtype.itemsize
+    if needed <= UNCHECKED_BYTES:
+        return np.empty(shape, dtype)
+    with claim(needed, f"an array of shape {shape}"):
+        return np.empty(shape, dtype)

@@ -1,7 +1,7 @@
 """What `ctc_loss` means, for every framework and device. The backends add only autograd."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ from xbackend.errors import ArgumentError, KernelError
 
 _REDUCTIONS = ("none", "sum", "batch_mean", "token_mean")
 _POLICIES = ("zero", "inf", "raise")
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Request(NamedTuple):
@@ -29,7 +30,7 @@ class Request(NamedTuple):
     ignore_id: int
 
 
-def check_options(request: Request) -> None:
+def _check_options(request: Request) -> None:
     if isinstance(request.reduction, str) and request.reduction == "mean":
         raise ArgumentError(
             "reduction='mean' is ambiguous: PyTorch and Chainer divide by different things. Use "
@@ -63,14 +64,14 @@ class Objective:
     @classmethod
     def of(cls, logits_shape: Sequence[int], request: Request) -> "Objective":
         targets, input_lengths, target_lengths, blank, layout, reduction, policy, ignored = request
-        check_options(request)
+        _check_options(request)
         shape = arguments.Shape.of(logits_shape, layout)
-        problem = arguments.read_problem(
+        problem, misfits = arguments.read_problem(
             shape, targets, input_lengths, target_lengths, blank, ignored
         )
         divisor = {"batch_mean": shape.batch, "token_mean": len(problem.labels)}.get(reduction, 1)
         infinite = []
-        if misfits := feasibility.find_misfits(problem):
+        if misfits:
             if policy == "raise":
                 raise feasibility.refusal(misfits)
             if policy == "zero":
@@ -112,12 +113,15 @@ class HostLoss:
 
     def forward(self, logits: HostArray, want_gradient: bool) -> HostArray:
         self._run(logits, want_gradient)
+        total = sum(self._losses.tolist())  # the usual case needs none of NumPy's slower calls
+        if self._objective.reduces and total < _LARGEST_FLOAT32 and not self._objective.infinite:
+            return np.array(total * self._objective.weight, logits.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.array(self._objective.reduce(self._losses), logits.dtype.type)
+            return np.array(self._objective.reduce(self._losses), logits.dtype)
 
-    def backward(self, logits: HostArray, incoming: HostArray) -> HostArray:
+    def backward(self, logits: Callable[[], HostArray], incoming: HostArray) -> HostArray:
         if self._gradient is None:  # autograd took the first one, and may have changed it
-            self._run(logits, True)
+            self._run(logits(), True)
         gradient, self._gradient = self._gradient, None
         assert gradient is not None
         if incoming.ndim or incoming.item() != 1:

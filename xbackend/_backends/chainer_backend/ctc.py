@@ -6,7 +6,6 @@ import chainer
 
 from xbackend._backends.chainer_backend import arrays
 from xbackend._core import registry
-from xbackend._core.devices import CPU
 from xbackend._core.protocols import Array, HostArray
 from xbackend._kernels import bare_arrays, cpu
 from xbackend._kernels.objective import (
@@ -40,13 +39,17 @@ class CtcGradient(chainer.FunctionNode):
     def forward(self, inputs: tuple[Array, Array]) -> tuple[Array]:
         logits, incoming = inputs
         if isinstance(self.kernel, HostLoss):
-            gradient = self.kernel.backward(cpu.widened(logits), incoming)
+            gradient = self.kernel.backward(lambda: cpu.widened(logits), incoming)
             return (gradient.astype(logits.dtype, copy=False),)
         each = incoming if incoming.ndim else incoming.reshape(1).repeat(self.kernel.batch)
         return (self.kernel.backward(logits, each),)
 
     def backward(self, indexes: Any, incoming: Any) -> Any:
         raise second_derivative_error()
+
+
+def takes(kind: type) -> bool:
+    return issubclass(kind, chainer.Variable)
 
 
 def _data(logits: chainer.Variable) -> Array:
@@ -59,7 +62,7 @@ def loss(logits: chainer.Variable, request: Request) -> chainer.Variable:
     objective = Objective.of(logits.shape, request)
     kernel = (
         HostLoss(objective)
-        if arrays.device_of(logits) == CPU
+        if isinstance(logits.device, chainer.backend.CpuDevice)
         else DeviceLoss(objective, registry.part("chainer", "ctc_gpu"))
     )
     want_gradient = logits.requires_grad and chainer.config.enable_backprop

@@ -1,5 +1,7 @@
 """The `Ctc` protocol for bare NumPy and CuPy arrays, which have no autograd."""
 
+import sys
+
 import numpy as np
 
 from xbackend._core import registry
@@ -9,6 +11,11 @@ from xbackend._kernels.objective import DeviceLoss, HostLoss, Objective, Request
 
 best_classes = bare_arrays.best_classes
 team = cpu.default_team
+
+
+def takes(kind: type) -> bool:
+    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", np.ndarray)
+    return issubclass(kind, np.ndarray | cupy_array)
 
 
 def loss(logits: Array, request: Request) -> Array:

@@ -20,8 +20,23 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw BadArgument{message};
 }
 
+constexpr ptrdiff_t kLongestAxis = 1 << 29;  // so that the index of a lattice state fits an int
+
+inline void check_target(const int32_t* target, int count, int frames, int classes, int blank) {
+  bool bad = false;
+  int repeats = 0;
+  for (int i = 0; i < count; ++i) {
+    bad |= (unsigned(target[i]) >= unsigned(classes)) | (target[i] == blank);
+    repeats += i > 0 && target[i] == target[i - 1];
+  }
+  require(!bad, "a label is out of range or is the blank");
+  require(count <= frames - repeats, "a target does not fit in its frames");
+}
+
 class Array {
  public:
+  static constexpr int kAnyRank = 0;
+
   // The array must be aligned, in native byte order, and contiguous along its last axis.
   Array(PyObject* object, const char* name, char kind, int rank) : name_(name) {
     capsule_.object = PyObject_GetAttrString(object, "__array_struct__");
@@ -29,12 +44,14 @@ class Array {
     if (!view_) PyErr_Clear();
     check(view_ && view_->two == 2, "is no NumPy array");
     check(view_->kind == kind && (view_->flags & kNativeOrder), "has the wrong dtype");
-    check(view_->rank == rank && view_->strides, "has the wrong rank");
+    if (rank == kAnyRank) rank = view_->rank;
+    check(rank > 0 && view_->rank == rank && view_->strides, "has the wrong rank");
     check(view_->flags & kAligned, "is not aligned");
     check((view_->flags & kContiguous) || size(rank - 1) == 1 || stride(rank - 1) == item_bytes(),
           "is not contiguous along its last axis");
   }
 
+  int rank() const { return view_->rank; }
   ptrdiff_t size(int axis) const { return view_->shape[axis]; }
   ptrdiff_t stride(int axis) const { return view_->strides[axis]; }
   int item_bytes() const { return view_->item_bytes; }

@@ -3,15 +3,15 @@
 #include "arrays.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 
 #include "batch.h"
+#include "plain_problem.h"
 
 namespace xb {
 namespace {
-
-constexpr ptrdiff_t kLongestAxis = 1 << 29;  // so that indices of states fit an int
 
 struct NamedBuild {
   const char* name;
@@ -87,12 +87,7 @@ std::vector<int32_t> read_labels(Batch& batch, PyObject* labels, PyObject* label
     require(blank >= 0 && blank < classes, "blank is out of range");
     require(count >= 0 && size_t(count) <= copy.size() - used, "a label count is out of range");
     const int32_t* const target = copy.data() + used;
-    int bad = 0;
-    ptrdiff_t needed = count;
-    for (int i = 0; i < count; ++i) bad |= (unsigned(target[i]) >= unsigned(classes)) | (target[i] == blank);
-    for (int i = 1; i < count; ++i) needed += target[i] == target[i - 1];
-    require(!bad, "a label is out of range or is the blank");
-    require(needed <= utterance.frames, "a target does not fit in its frames");
+    check_target(target, count, utterance.frames, classes, blank);
     utterance.labels = target;
     utterance.label_count = count;
     utterance.blank = blank;
@@ -197,6 +192,29 @@ PyObject* scale(PyObject* arguments) {
   return Py_BuildValue("");
 }
 
+PyObject* plain_problem(PyObject* arguments) {
+  Dimensions sizes;
+  PyObject *targets, *input_lengths, *target_lengths;
+  if (!PyArg_ParseTuple(arguments, "nnnnLOOO", &sizes.batch, &sizes.frames, &sizes.classes,
+                        &sizes.blank, &sizes.ignore_id, &targets, &input_lengths, &target_lengths)) {
+    return nullptr;
+  }
+  try {
+    const auto packed = read_plain_problem(sizes, targets, input_lengths, target_lengths);
+    return PyByteArray_FromStringAndSize(reinterpret_cast<const char*>(packed.data()),
+                                         packed.size() * sizeof(int32_t));
+  } catch (const BadArgument&) {
+    return Py_BuildValue("");
+  }
+}
+
+PyObject* read_variable(PyObject* arguments) {
+  const char* name;
+  if (!PyArg_ParseTuple(arguments, "s", &name)) return nullptr;
+  const char* const value = std::getenv(name);
+  return value ? PyUnicode_DecodeFSDefault(value) : Py_BuildValue("");
+}
+
 PyObject* builds(PyObject*) {
   std::string names;
   for (const NamedBuild& each : kBuilds) names += (names.empty() ? "" : " ") + std::string(each.name);
@@ -225,6 +243,8 @@ PyMethodDef methods[] = {
     {"loss", raising<loss>, METH_VARARGS, "Fill losses and gradient; list the unresolved utterances."},
     {"align", raising<align>, METH_VARARGS, "Fill the best paths; list the unresolved utterances."},
     {"scale", raising<scale>, METH_VARARGS, "Multiply each utterance's real frames by its factor."},
+    {"plain_problem", raising<plain_problem>, METH_VARARGS, "Pack the usual arguments, or give None."},
+    {"getenv", raising<read_variable>, METH_VARARGS, "An environment variable, or None."},
     {nullptr, nullptr, 0, nullptr}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "CTC kernels for the CPU.", -1, methods,

@@ -1,0 +1,119 @@
+"""The CTC implementations that are compared. Each makes a function that runs loss and gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import xbackend as xb
+
+
+@dataclass
+class Batch:
+    logits: np.ndarray  # (B, T, V)
+    targets: np.ndarray
+    input_lengths: np.ndarray
+    target_lengths: np.ndarray
+
+    @classmethod
+    def random(cls, batch, frames, labels, classes, *, ragged=False):
+        """Logits from N(0, 4). Ragged lengths are uniform from a quarter of the longest up."""
+        random = np.random.default_rng(0)
+        logits = 2 * random.standard_normal((batch, frames, classes), np.float32)
+        shares = np.linspace(1, 0.25 if ragged else 1, batch)[random.permutation(batch)]
+        return cls(
+            logits,
+            random.integers(1, classes, (batch, labels)),
+            (shares * frames).astype(np.int64),
+            (shares * labels).astype(np.int64),
+        )
+
+    @property
+    def rest(self):
+        return self.targets, self.input_lengths, self.target_lengths
+
+
+def torch_ctc(logits, *rest):
+    import torch
+
+    log_probabilities = logits.log_softmax(2).transpose(0, 1)
+    return torch.nn.functional.ctc_loss(log_probabilities, *rest, reduction="sum") / len(logits)
+
+
+def on_torch(batch, loss_function):
+    import torch
+
+    logits = torch.tensor(batch.logits, requires_grad=True)
+    rest = [torch.tensor(each) for each in batch.rest]
+
+    def run():
+        logits.grad = None
+        loss = loss_function(logits, *rest)
+        loss.backward()
+        return loss, logits.grad
+
+    return run
+
+
+def xbackend_torch(batch):
+    return on_torch(batch, xb.ctc_loss)
+
+
+def torch_own(batch):
+    return on_torch(batch, torch_ctc)
+
+
+def xbackend_chainer(batch):
+    import chainer
+
+    logits = chainer.Variable(batch.logits)
+
+    def run():
+        logits.cleargrad()
+        loss = xb.ctc_loss(logits, *batch.rest)
+        loss.backward()
+        return loss, logits.grad
+
+    return run
+
+
+def chainer_own(batch):
+    import chainer
+    from chainer import functions
+
+    logits = chainer.Variable(batch.logits)
+    targets, *lengths = (each.astype(np.int32) for each in batch.rest)
+
+    def run():
+        logits.cleargrad()
+        frames = functions.separate(logits, axis=1)
+        loss = functions.connectionist_temporal_classification(frames, targets, 0, *lengths)
+        loss.backward()
+        return loss, logits.grad
+
+    return run
+
+
+def optax_jitted(batch):
+    import jax
+    import optax
+
+    def padding(lengths, width):
+        return (np.arange(width) >= lengths[:, None]).astype(np.float32)
+
+    arguments = jax.device_put(
+        (
+            batch.logits,
+            padding(batch.input_lengths, batch.logits.shape[1]),
+            batch.targets.astype(np.int32),
+            padding(batch.target_lengths, batch.targets.shape[1]),
+        )
+    )
+    step = jax.jit(jax.value_and_grad(lambda *each: optax.ctc_loss(*each).mean()))
+    return lambda: jax.block_until_ready(step(*arguments))
+
+
+def softmax_alone(batch):
+    import torch
+
+    logits = torch.tensor(batch.logits)
+    return lambda: logits.softmax(2)

@@ -1,0 +1,186 @@
+"""The loss and gradient of every build, with no framework. These also run under the sanitizers."""
+
+import math
+
+import numpy as np
+import pytest
+from ctc_cases import (
+    examples,
+    problem_of,
+    random_logits,
+    random_targets,
+    run_kernel,
+    spoken_logits,
+    tiny_utterances,
+    utterances,
+)
+from ctc_references import brute_force, forward_backward, frames_needed
+from hypothesis import given
+
+from xbackend._kernels import cpu, exact
+
+
+def assert_matches(result, expected):
+    single = result[1].dtype == np.float32
+    assert result[0] >= 0
+    assert result[0] == pytest.approx(
+        expected[0], rel=1e-6 if single else 1e-11, abs=2e-5 if single else 1e-10
+    )
+    np.testing.assert_allclose(result[1], expected[1], rtol=0, atol=2e-5 if single else 1e-9)
+
+
+@pytest.fixture
+def native_only(build, monkeypatch):
+    """Fails a test that leaves the fast path."""
+    monkeypatch.delattr(exact, "loss")
+
+
+@examples(120)
+@given(tiny_utterances())
+def test_equals_the_sum_over_paths(kernel, case):
+    assert_matches(run_kernel(*case), brute_force(*case))
+
+
+@examples(250)
+@given(tiny_utterances(masks=True))
+def test_masks_of_any_size_equal_the_sum_over_paths(kernel, case):
+    result = run_kernel(*case)
+    assert_matches(result, brute_force(*case))
+    assert not result[1][np.isneginf(case[0])].any()
+
+
+@examples(80)
+@given(utterances())
+def test_equals_the_textbook_recursion(native_only, case):
+    logits, target, blank = case
+    result = run_kernel(*case)
+    assert_matches(result, forward_backward(*case))
+    alone = cpu.loss_and_gradient(logits[None], problem_of([target], [len(logits)], blank), None)
+    assert (alone[0][0], alone[1]) == (result[0], None)
+
+
+@pytest.mark.parametrize("count", [256, 639, 640, 896, 1024, 1025])
+def test_has_no_cap_on_labels(kernel, count):
+    target = random_targets(1, count, 30)[0].tolist()
+    logits = random_logits(frames_needed(target) + 40, 30)
+    assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
+
+
+LONG = {
+    "random": lambda target: random_logits(10000, 32),
+    "flat": lambda target: np.zeros((10000, 32), np.float32),
+    "mostly blank": lambda target: np.tile(np.eye(32, dtype=np.float32)[0] * 9, (10000, 1)),
+    "confident": lambda target: spoken_logits(target, 10000, 32, 12)[0],
+    "confidently wrong": lambda target: spoken_logits(target[::-1], 10000, 32, 30)[0],
+}
+
+
+@pytest.fixture(scope="module", params=LONG)
+def long_case(request):
+    target = random_targets(1, 150, 32)[0]
+    logits = LONG[request.param](target)
+    return logits, target, forward_backward(logits, target, 0)
+
+
+def test_keeps_its_precision_over_10000_frames(long_case, native_only):
+    logits, target, (loss, gradient) = long_case
+    result = run_kernel(logits, target)
+    assert result[0] == pytest.approx(loss, rel=1e-5)
+    assert abs(result[1] - gradient).max() < 2e-5
+
+
+def test_recomputes_probabilities_that_are_too_many_to_keep(native_only):
+    target = np.random.default_rng(0).permutation(np.arange(1, 1100))
+    logits = random_logits(2100, 1100)
+    logits[::50, 5] = -np.inf
+    assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
+
+
+def test_sums_a_huge_vocabulary_accurately(native_only):
+    logits = random_logits(4, 250_003) / 20
+    assert_matches(run_kernel(logits, [250_002, 7]), forward_backward(logits, [250_002, 7], 0))
+
+
+@pytest.mark.parametrize("classes", [5, 32, 500])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -1e30, np.finfo(np.float32).min, -np.inf])
+def test_avoidable_masks_stay_on_the_fast_path(native_only, classes, mask):
+    target = random_targets(1, 40, classes - 1)[0]
+    logits = random_logits(300, classes)
+    logits[:, -1] = logits[::3, target[0]] = logits[1::7, 0] = mask
+    result = run_kernel(logits, target)
+    assert_matches(result, forward_backward(logits, target, 0))
+    assert not result[1][logits == np.float32(mask)].any()
+
+
+@pytest.mark.parametrize("mask", [-150, -1e4, -1e6, -1e30, float(np.finfo(np.float32).min)])
+def test_a_mask_on_a_needed_label_leaves_the_gradient_exact(kernel, mask):
+    target = [1, 2, 3, 4, 2, 2, 1] * 3
+    logits = random_logits(70, 20)
+    logits[:, 3] = -100
+    loss, gradient = forward_backward(logits, target, 0)
+    logits[:, 3] = mask
+    assert_matches(run_kernel(logits, target), (loss - 3 * (float(logits[0, 3]) + 100), gradient))
+
+
+@pytest.mark.parametrize("offset", [-1e30, -2e4, 2e4, 3e38])
+def test_a_frame_of_equal_logits_is_uniform_at_any_size(kernel, offset):
+    logits = random_logits(20, 9)
+    logits[7] = 0
+    expected = forward_backward(logits, [1, 2], 0)
+    logits[7] = offset
+    assert_matches(run_kernel(logits, [1, 2]), expected)
+
+
+@pytest.mark.parametrize("margin", [15, 18, 25, 100, 1e4])
+def test_a_confident_loss_is_tiny_and_never_negative(kernel, margin):
+    for seed in range(5):
+        target = random_targets(1, 10, 20, seed)[0]
+        logits = spoken_logits(target, 50, 20, margin, seed=seed)[0]
+        assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
+
+
+@pytest.mark.parametrize("classes", [3, 20, 100])
+@pytest.mark.parametrize("frame", [0, 17, 29])
+@pytest.mark.parametrize("fault", ["nan", "inf", "all -inf"])
+def test_an_undefined_frame_spoils_only_its_utterance(kernel, classes, frame, fault):
+    logits, problem = random_logits(2, 33, classes), problem_of([[1], [1]], [30, 33])
+    clean = cpu.loss_and_gradient(logits, problem)
+    logits[0, frame, slice(None) if fault == "all -inf" else -1] = float(fault.split()[-1])
+    losses, gradient = cpu.loss_and_gradient(logits, problem)
+    assert math.isnan(losses[0]) and np.isnan(gradient[0, :30]).all()
+    assert not gradient[0, 30:].any()
+    assert losses[1] == clean[0][1] and np.array_equal(gradient[1], clean[1][1])
+
+
+@pytest.mark.parametrize("classes", [5, 28, 400])
+@pytest.mark.parametrize("batch", [1, 2, 3, 13])
+def test_no_bit_depends_on_threads_layout_padding_or_neighbours(build, batch, classes):
+    random = np.random.default_rng(batch)
+    frames = [900, *random.integers(0, 300, batch - 1)]
+    targets = [random.integers(1, classes, count // 4) for count in frames]
+    logits, problem = random_logits(batch, 905, classes), problem_of(targets, frames)
+    losses, gradient = np.zeros(batch), np.zeros_like(logits)
+    for b, count in enumerate(frames):
+        losses[b], gradient[b, :count] = run_kernel(logits[b, :count], targets[b])
+        logits[b, count:] = np.nan
+    for threads, view in [
+        (1, logits),
+        (2, logits.swapaxes(0, 1).copy().swapaxes(0, 1)),
+        (3, logits.swapaxes(1, 2).copy().swapaxes(1, 2)),
+        (4, logits[::-1, ::-1].copy()[::-1, ::-1]),
+        (16, np.frombuffer(b" " + logits.tobytes(), np.float32, offset=1).reshape(logits.shape)),
+    ]:
+        result = cpu.loss_and_gradient(view, problem, 1.0, cpu.Team(threads))
+        assert np.array_equal(result[0], losses) and np.array_equal(result[1], gradient)
+
+
+@pytest.mark.parametrize("classes", [3, 16, 1000])
+def test_rescaling_spares_padding_and_impossible_utterances(kernel, classes):
+    logits, problem = random_logits(3, 200, classes), problem_of([[1], [2], [1]], [200, 200, 7])
+    logits[1, :, 2] = -np.inf
+    losses, gradient = cpu.loss_and_gradient(logits, problem)
+    expected = gradient[0] * np.float32(0.3)
+    cpu.rescale(gradient, problem, losses, np.array([0.3, np.inf, np.nan], np.float32))
+    assert np.array_equal(gradient[0], expected)
+    assert losses[1] == np.inf and not gradient[1].any()
+    assert np.isnan(gradient[2, :7]).all() and not gradient[2, 7:].any()

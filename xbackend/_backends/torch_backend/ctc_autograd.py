@@ -1,0 +1,69 @@
+"""The CTC loss as a PyTorch autograd function."""
+
+from typing import Any
+
+import torch
+
+from xbackend._core import registry
+from xbackend._kernels import cpu
+from xbackend._kernels.objective import (
+    DeviceLoss,
+    HostLoss,
+    Objective,
+    second_derivative_error,
+)
+
+Kernel = HostLoss | DeviceLoss
+
+
+def team() -> cpu.Team:
+    return cpu.Team(torch.get_num_threads(), True)
+
+
+def forward(
+    logits: torch.Tensor, objective: Objective, want_gradient: bool
+) -> tuple[torch.Tensor, Kernel]:
+    """The loss, and the kernel that `backward` takes. On the CPU, logits are not half precision."""
+    if logits.is_cpu:
+        host = HostLoss(objective, team())
+        return torch.from_numpy(host.forward(logits.numpy(force=True), want_gradient)), host
+    device = DeviceLoss(objective, registry.part("pytorch", "ctc_gpu"))
+    return device.forward(logits.detach(), want_gradient), device
+
+
+def backward(kernel: Kernel, logits: torch.Tensor, incoming: torch.Tensor) -> torch.Tensor:
+    if isinstance(kernel, HostLoss):
+        scale = incoming.numpy(force=True)
+        return torch.from_numpy(kernel.backward(lambda: logits.numpy(force=True), scale))
+    return kernel.backward(logits.detach(), incoming.detach().expand(kernel.batch))
+
+
+class CtcLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, objective: Objective) -> torch.Tensor:
+        value, ctx.kernel = forward(logits, objective, True)
+        ctx.save_for_backward(logits)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (logits,) = ctx.saved_tensors
+        return final(backward(ctx.kernel, logits, incoming), logits, incoming), None
+
+
+class CtcGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: torch.Tensor) -> Any:
+        raise second_derivative_error()
+
+
+def final(gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+    """The gradient, made to refuse a second derivative with respect to any of its `sources`.
+
+    `once_differentiable` leaves out the logits, and their second derivative then reads as 0.
+    """
+    return CtcGradient.apply(gradient, *sources) if torch.is_grad_enabled() else gradient

@@ -1,0 +1,66 @@
+"""Loads the C++ extension, and picks the build of the kernel."""
+
+import functools
+import importlib
+import os
+import warnings
+from typing import Any, NamedTuple
+
+from xbackend.errors import KernelError, SlowPathWarning
+
+_OVERRIDE = "XBACKEND_CTC_KERNEL"
+
+try:
+    native: Any = importlib.import_module("xbackend._kernels._native")
+    _load_error = ""
+except ImportError as error:
+    native, _load_error = None, str(error)
+
+
+class KernelPath(NamedTuple):
+    name: str  # "avx512", "avx2", "portable" or "numpy"
+    reason: str
+
+
+def available_kernels() -> list[str]:
+    """Those that run here, the fastest first."""
+    return [*(native.builds().split() if native else ()), "numpy"]
+
+
+def kernel_path() -> KernelPath:
+    """The kernel in use, and why."""
+    available = available_kernels()
+    if wanted := os.environ.get(_OVERRIDE):
+        if wanted not in available:
+            raise KernelError(
+                f"${_OVERRIDE} is {wanted!r}, but the kernels that run here are "
+                f"{', '.join(available)}. Name one of those, or unset it."
+            )
+        return KernelPath(wanted, f"${_OVERRIDE} asks for it.")
+    if native:
+        return KernelPath(available[0], "It is the fastest build that this processor runs.")
+    return KernelPath(
+        "numpy",
+        f"The C++ kernel was not built or does not load ({_load_error}). Install a C++17 compiler "
+        "and Python's headers (Debian: apt install g++ python3-dev), then install xbackend again "
+        "from its folder or git URL with `pip install -v --force-reinstall --no-deps "
+        "--no-cache-dir`.",
+    )
+
+
+@functools.cache
+def _choose(override: str | None) -> str:
+    name, reason = kernel_path()
+    if name == "numpy" and not override:
+        message = f"CTC is running on NumPy, 100 or more times slower. {reason}"
+        warnings.warn(message, SlowPathWarning, stacklevel=1)
+    return name
+
+
+def kernel_name() -> str:
+    """The name in `kernel_path`. It warns once if that is the fallback."""
+    return _choose(getenv(_OVERRIDE))
+
+
+# os.environ.get takes as long as the loss of a short utterance.
+getenv = native.getenv if native else os.environ.get

@@ -1,0 +1,79 @@
+// A shortcut past the Python checks of targets and lengths, which cost more than a small batch does.
+// It takes only valid, feasible int32 or int64 arrays; Python reads the rest and words every error.
+#pragma once
+
+#include <vector>
+
+#include "arrays.h"
+
+namespace xb {
+
+struct Dimensions {
+  Py_ssize_t batch, frames, classes, blank;
+  long long ignore_id;
+};
+
+class Integers : public Array {
+ public:
+  explicit Integers(PyObject* object) : Array(object, "an argument", 'i', kAnyRank) {
+    require(item_bytes() == 4 || item_bytes() == 8, "unusual dtype");
+  }
+
+  int64_t at(ptrdiff_t row, ptrdiff_t index) const {
+    const char* const first = bytes() + (rank() == 2 ? row * stride(0) : 0);
+    return item_bytes() == 8 ? reinterpret_cast<const int64_t*>(first)[index]
+                             : reinterpret_cast<const int32_t*>(first)[index];
+  }
+};
+
+inline void read_lengths(PyObject* object, ptrdiff_t count, int64_t highest, int32_t* lengths) {
+  const Integers given(object);
+  require(given.rank() == 1 && given.size(0) == count, "unusual shape");
+  for (ptrdiff_t b = 0; b < count; ++b) {
+    require(given.at(0, b) >= 0 && given.at(0, b) <= highest, "bad length");
+    lengths[b] = int32_t(given.at(0, b));
+  }
+}
+
+// Frame counts, label counts and labels, end to end. Throws BadArgument for anything else.
+inline std::vector<int32_t> read_plain_problem(const Dimensions& sizes, PyObject* targets_object,
+                                               PyObject* input_lengths, PyObject* target_lengths) {
+  const Integers targets(targets_object);
+  const bool flat = targets.rank() == 1;
+  const ptrdiff_t count = sizes.batch, width = targets.size(targets.rank() - 1);
+  require(flat ? target_lengths != Py_None : targets.rank() == 2 && targets.size(0) == count,
+          "unusual shape");
+  for (const ptrdiff_t size : {count, width, sizes.frames, sizes.classes}) {
+    require(size >= 0 && size <= kLongestAxis, "unusual shape");
+  }
+
+  std::vector<int32_t> packed(2 * count, int32_t(sizes.frames));
+  if (input_lengths != Py_None) read_lengths(input_lengths, count, sizes.frames, packed.data());
+  if (target_lengths != Py_None) read_lengths(target_lengths, count, width, packed.data() + count);
+  ptrdiff_t total = 0;
+  for (ptrdiff_t b = 0; b < count; ++b) {
+    int32_t& length = packed[count + b];
+    if (target_lengths == Py_None) {
+      for (length = int32_t(width); length && targets.at(b, length - 1) == sizes.ignore_id;) --length;
+    }
+    total += length;
+  }
+  require(!flat || total == width, "bad length");
+
+  packed.resize(2 * count + total);
+  for (ptrdiff_t b = 0, used = 0; b < count; used += packed[count + b++]) {
+    int32_t* const target = packed.data() + 2 * count + used;
+    const int length = packed[count + b];
+    bool fits = true;
+    for (int i = 0; i < length; ++i) {
+      const int64_t label = targets.at(b, flat ? used + i : i);
+      target[i] = int32_t(label);
+      fits &= target[i] == label;
+    }
+    require(fits, "bad label");
+    check_target(target, length, packed[b], int(sizes.classes), int(sizes.blank));
+  }
+  return packed;
+}
+
+}  // namespace xb
