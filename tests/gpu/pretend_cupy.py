@@ -6,11 +6,12 @@ operation needs its operands on the current device. real_cupy_checks.py holds it
 
 import ctypes
 import functools
+import os
 import sys
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
-from gpu import simulator
+from gpu import elementwise, simulator
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 card = SimpleNamespace(architecture="86")
@@ -68,6 +69,13 @@ def unwrap(obj, *, any_device=False):
     return obj
 
 
+def _index(index):
+    """An index may hold NumPy arrays."""
+    if isinstance(index, tuple):
+        return tuple(map(_index, index))
+    return index if isinstance(index, np.ndarray) else unwrap(index)
+
+
 def wrap(obj, device=None):
     if isinstance(obj, np.ndarray | np.generic):
         return ndarray(np.asarray(obj), Device(device))
@@ -111,10 +119,10 @@ class ndarray(NDArrayOperatorsMixin):
         return on_current_device(function)(*args, **kwargs)
 
     def __getitem__(self, index):
-        return wrap(self.values[unwrap(index)], self.device.id)
+        return wrap(self.values[_index(index)], self.device.id)
 
     def __setitem__(self, index, value):
-        unwrap(self)[unwrap(index)] = unwrap(value)
+        unwrap(self)[_index(index)] = unwrap(value)
 
     def __len__(self):
         return len(self.values)
@@ -130,6 +138,12 @@ class ndarray(NDArrayOperatorsMixin):
 
     def __deepcopy__(self, memo):
         return wrap(self.values.copy(), self.device.id)
+
+    def reduced_view(self):
+        return self
+
+    def scatter_add(self, slices, value):
+        np.add.at(unwrap(self), _index(slices), unwrap(value))
 
     def item(self):
         return self.get().item()
@@ -166,6 +180,27 @@ def copyto(target, source):
     np.copyto(target.values, unwrap(source, any_device=True))
 
 
+def ElementwiseKernel(*definition, **options):
+    return on_current_device(functools.partial(elementwise.run, *definition, **options))
+
+
+class RandomState:
+    def __init__(self, seed=None, method=None):
+        self.seed(seed)
+
+    def seed(self, seed=None):
+        self._numpy = np.random.default_rng(seed)
+
+    def rand(self, *shape, dtype=float):
+        return wrap(self._numpy.random(shape, dtype))
+
+    def normal(self, loc=0.0, scale=1.0, size=None, dtype=float):
+        return wrap(self._numpy.normal(loc, scale, size).astype(dtype))
+
+    def uniform(self, low=0.0, high=1.0, size=None, dtype=float):
+        return wrap(self._numpy.uniform(low, high, size).astype(dtype))
+
+
 class Module:
     def load(self, code):
         self._library = ctypes.CDLL(code.decode())
@@ -199,26 +234,25 @@ def _module(name, **members):
     return module
 
 
-def _from_numpy(namespace):
-    def find(name):
-        if name.startswith("_"):
-            raise AttributeError(name)
-        found = getattr(namespace, name)
-        return on_current_device(found) if callable(found) and type(found) is not type else found
-
-    return find
+def _from_numpy(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    found = getattr(np, name)
+    return on_current_device(found) if callable(found) and type(found) is not type else found
 
 
 MODULES = {}
 cupy = _module(
     "cupy",
     __version__="14.0.0",
-    __getattr__=_from_numpy(np),
+    __getattr__=_from_numpy,
     ndarray=ndarray,
     array=array,
     asarray=functools.partial(array, copy=False),
     asnumpy=lambda data: data.get() if isinstance(data, ndarray) else np.asarray(data),
     copyto=copyto,
+    split=lambda whole, at, axis=0: wrap(np.split(whole.values, at, axis), whole.device.id),
+    ElementwiseKernel=ElementwiseKernel,
     empty=lambda *args, **kwargs: wrap(simulator.unwritten(np.empty(*args, **kwargs))),
     empty_like=lambda like: wrap(simulator.unwritten(np.empty_like(like.values))),
     zeros_like=lambda like, **kwargs: wrap(np.zeros_like(like.values, **kwargs)),
@@ -229,7 +263,15 @@ cupy = _module(
     memoize=lambda for_each_device=False: functools.cache,
     fuse=lambda *function, **options: function[0] if function else lambda later: later,
 )
-_module("cupy.random", __getattr__=_from_numpy(np.random))
+_generators = [RandomState() for _ in range(simulator.GPUS)]
+_module(
+    "cupy.random",
+    __getattr__=lambda name: getattr(_generators[simulator.state.device], name),
+    RandomState=RandomState,
+    reset_states=lambda: [each.seed(int(os.environ["CUPY_SEED"])) for each in _generators],
+    get_random_state=lambda: _generators[simulator.state.device],
+    set_random_state=lambda state: _generators.__setitem__(simulator.state.device, state),
+)
 _module("cupy._util", PerformanceWarning=RuntimeWarning)
 _module(
     "cupy.cuda",
@@ -240,6 +282,7 @@ _module(
     get_current_stream=lambda: SimpleNamespace(ptr=simulator.state.streams[simulator.state.device]),
 )
 _module("cupy.cuda.cublas")
+_module("cupy.cuda.curand", CURAND_RNG_PSEUDO_PHILOX4_32_10=161)
 _module("cupy.cuda.driver", get_build_version=lambda: 12080)
 _module("cupy.cuda.runtime", getDeviceCount=lambda: simulator.GPUS, is_hip=False)
 _module("cupyx.scipy.linalg")

@@ -61,9 +61,11 @@ def test_a_compile_error_shows_the_log(monkeypatch):
 
 
 def test_the_pretend_cupy_invents_no_name():
-    for name in ("cupy.cuda", "cupy.cuda.runtime", "cupy.cuda.driver", pretend_cupy.nvrtc.__name__):
+    parts = ("", ".random", ".cuda", ".cuda.runtime", ".cuda.driver", "_backends.cuda.libs.nvrtc")
+    for name in (f"cupy{part}" for part in parts):
         real = pkgutil.resolve_name(name)
-        public = {each for each in vars(pretend_cupy.MODULES[name]) if each[0] != "_"} - {"cublas"}
+        public = {each for each in vars(pretend_cupy.MODULES[name]) if each[0] != "_"}
+        public -= {"cublas", "curand"}  # whose libraries are not installed
         assert {each for each in public if not hasattr(real, each)} == set()
     for real, pretend in (
         (cupy.cuda.Device, pretend_cupy.Device),

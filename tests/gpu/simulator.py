@@ -113,6 +113,16 @@ def build(source, headers, macros):
     return _once("kernel.so", (text, headers, macros), make)
 
 
+def build_plain(source):
+    """Compile ordinary C++, unchecked."""
+
+    def make(work):
+        (work / "plain.cpp").write_text(source)
+        _compile(work, "-O0", "-w", "-shared", "plain.cpp", "-o", "plain.so")
+
+    return _once("plain.so", source, make)
+
+
 class Function:
     """Is called as a cupy.cuda.Function, and like one belongs to the device that loaded it."""
 

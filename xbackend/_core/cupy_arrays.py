@@ -1,5 +1,6 @@
 """NumPy and CuPy arrays side by side. CuPy is optional, and imported on first need."""
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -31,6 +32,13 @@ def probe_gpus() -> tuple[int, str]:
 
 def device_of(array: Array) -> Device:
     return Device("cuda", array.device.id) if is_cupy_array(array) else CPU
+
+
+def on_device_of(array: Array) -> contextlib.AbstractContextManager[Any]:
+    """CuPy computes on the current GPU, wherever the operands are."""
+    if not is_cupy_array(array):
+        return contextlib.nullcontext()
+    return sys.modules["cupy"].cuda.Device(array.device.id)
 
 
 def to_numpy(array: Array) -> HostArray:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xbackend._core import nested, registry
+from xbackend._core import cupy_arrays, nested, registry
 from xbackend._core.devices import CPU, Device, parse_device
 from xbackend._core.host import host_array, is_numeric
 from xbackend._core.protocols import Array
@@ -72,6 +72,8 @@ def require_device(wanted: Device, backend: str) -> Device:
 def locate(obj: Any, path: str = "") -> Iterator[tuple[str, Device]]:
     """Yield the path and device of each array in an array, a model or a container."""
     for where, leaf in nested.leaves(obj, path, is_leaf=_is_model):
+        if not is_numeric(leaf):
+            continue
         if backend := registry.array_backend(leaf):
             yield where, registry.arrays(backend).device_of(leaf)
         elif backend := registry.model_backend(leaf):
@@ -136,10 +138,13 @@ def to_device(obj: Any, device: Any) -> Any:
 
 def adopt(data: Any, backend: str, target: Device, dtype: Any = None) -> Array:
     """`data`, of any framework, as the input type of `backend` on `target`."""
-    source = registry.array_backend(data)
-    if source != backend:
-        data = host_array(data)
-    return registry.arrays(backend).convert(data, target, dtype)
+    source, arrays = registry.array_backend(data), registry.arrays(backend)
+    if source == "cupy" and target != CPU:
+        # A backend whose inputs are CuPy arrays needs no detour through the host.
+        sample = arrays.convert(np.empty(0, data.dtype), target, dtype)
+        if cupy_arrays.is_cupy_array(sample):
+            return cupy_arrays.convert(data, target, sample.dtype)
+    return arrays.convert(data if source == backend else host_array(data), target, dtype)
 
 
 def asarray(

@@ -34,6 +34,10 @@ EDITS: dict[str, list[tuple[str, str]]] = {
         ("np.sctypes['float']", "(np.float16, np.float32, np.float64, np.longdouble)"),
     ],
     "chainer.functions.array.resize_images": [("numpy.float)", "numpy.float64)")],
+    # Its backward pass crashes when the input needs no gradient.
+    "chainer.functions.connection.deconvolution_2d": [
+        ("self._set_cover_all(x, W)", "self._set_cover_all(x.shape, W.shape)")
+    ],
     # NumPy 2 no longer widens `0.0 + float32`, so long sums would drift.
     "chainer.reporter": [
         ("self._x = 0.0", "self._x = numpy.float64(0)"),

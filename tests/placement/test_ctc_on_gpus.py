@@ -1,0 +1,161 @@
+"""The public CTC functions on a GPU. test_on_pretend_gpus.py also runs this without one."""
+
+import numpy as np
+import pytest
+from gpu import pretend_cupy, simulator
+from gpu.log_space_ctc import reference
+from numpy.testing import assert_allclose, assert_array_equal
+from placement.small_models import backward, leaf
+
+import xbackend as xb
+from xbackend._kernels.cuda import ctc
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::xbackend.errors.SlowPathWarning")]
+
+LOGITS = 2 * np.random.default_rng(0).standard_normal((3, 9, 5), "f")
+LENGTHS, TARGETS = [9, 7, 4], [[1, 1, 2], [4, 3], []]
+LOSSES, GRADIENT = reference(LOGITS, LENGTHS, TARGETS)
+
+
+@pytest.fixture(params=["cuda", "host"])
+def path(request, monkeypatch):
+    if request.param == "host":
+        monkeypatch.setenv("XBACKEND_CTC_GPU", "host")
+        monkeypatch.setattr(ctc, "_paths", {})
+
+
+@pytest.mark.parametrize("layout", ["BTV", "TBV"])
+def test_loss_and_gradient_follow_the_logits(backend, here, path, layout):
+    axes = (0, 1, 2) if layout == "BTV" else (1, 0, 2)
+    logits = leaf(LOGITS.transpose(axes).copy(), backend, here)
+    loss = xb.ctc_loss(logits, TARGETS, LENGTHS, layout=layout, reduction="none")
+    incoming = np.array([2.0, -1.0, 0.5])
+    backward(loss, incoming)
+    assert xb.device_of(loss) == xb.device_of(logits.grad) == here
+    assert_allclose(xb.to_numpy(loss), LOSSES, rtol=1e-6)
+    wanted = GRADIENT * incoming[:, None, None]
+    assert_allclose(xb.to_numpy(logits.grad).transpose(axes), wanted, atol=2e-6)
+
+
+@pytest.mark.parametrize("reduction, divisor", [("sum", 1), ("batch_mean", 3), ("token_mean", 5)])
+def test_reductions(backend, here, reduction, divisor):
+    logits = leaf(LOGITS, backend, here)
+    loss = xb.ctc_loss(logits, TARGETS, LENGTHS, reduction=reduction)
+    backward(loss, 3.0)
+    assert xb.device_of(loss) == here and xb.to_numpy(loss).dtype == np.float32
+    assert_allclose(xb.to_numpy(loss), LOSSES.sum() / divisor, rtol=1e-6)
+    assert_allclose(xb.to_numpy(logits.grad), 3 * GRADIENT / divisor, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "dtype, error", [("float16", 2.0**-11), ("bfloat16", 2.0**-8), ("float64", 1e-12)]
+)
+def test_the_gradient_has_the_logits_dtype(backend, here, path, dtype, error):
+    if (backend, dtype) == ("chainer", "bfloat16"):
+        pytest.skip("Chainer has no bfloat16")
+    logits = leaf(LOGITS, backend, here, dtype)
+    losses, gradient = reference(xb.to_numpy(logits), LENGTHS, TARGETS)
+    loss = xb.ctc_loss(logits, TARGETS, LENGTHS, reduction="sum")
+    backward(loss, 1.0)
+    assert logits.grad.dtype == logits.dtype
+    assert xb.to_numpy(loss).dtype == ("float64" if dtype == "float64" else "float32")
+    assert_allclose(xb.to_numpy(loss), losses.sum(), rtol=min(error, 1e-6))
+    assert_allclose(xb.to_numpy(logits.grad), gradient, rtol=0, atol=error)
+
+
+def test_targets_and_lengths_may_be_anywhere(backend, here, elsewhere):
+    logits, padded = leaf(LOGITS, backend, here), xb.pad(TARGETS, value=-1)[0]
+    for place in (here, elsewhere, "cpu"):
+        targets, lengths = (xb.asarray(x, backend=backend, device=place) for x in (padded, LENGTHS))
+        loss = xb.ctc_loss(logits, targets, lengths, reduction="none")
+        assert xb.device_of(loss) == here
+        assert_allclose(xb.to_numpy(loss), LOSSES, rtol=1e-6)
+
+
+def test_a_loss_used_on_another_device_sends_its_gradient_back(backend, here, elsewhere):
+    logits = leaf(LOGITS, backend, here)
+    backward(xb.to_device(xb.ctc_loss(logits, TARGETS, LENGTHS, reduction="sum"), elsewhere), 2.0)
+    assert xb.device_of(logits.grad) == here
+    assert_allclose(xb.to_numpy(logits.grad), 2 * GRADIENT, atol=2e-6)
+
+
+def test_an_infeasible_target_follows_the_policy(backend, here, path):
+    logits = leaf(LOGITS, backend, here)
+    loss = xb.ctc_loss(logits, [*TARGETS[:2], [1] * 3], LENGTHS, reduction="none", infeasible="inf")
+    backward(loss, np.ones(3))
+    assert_allclose(xb.to_numpy(loss), [*LOSSES[:2], np.inf], rtol=1e-6)
+    assert_allclose(xb.to_numpy(logits.grad)[:2], GRADIENT[:2], atol=2e-6)
+    assert not xb.to_numpy(logits.grad)[2].any()
+
+
+def test_a_bad_label_is_refused_before_any_launch(backend, here):
+    with pytest.raises(xb.XBackendError, match="5000"):
+        xb.ctc_loss(leaf(LOGITS, backend, here), [[1], [5000], []])
+
+
+def test_arrays_without_autograd(backend, here):
+    logits = xb.asarray(LOGITS, backend=backend, device=here)
+    loss = xb.ctc_loss(logits, TARGETS, LENGTHS)
+    assert xb.device_of(loss) == here
+    assert_allclose(xb.to_numpy(loss), LOSSES.mean(), rtol=1e-6)
+    assert xb.ctc_greedy_decode(logits, LENGTHS) == xb.ctc_greedy_decode(LOGITS, LENGTHS)
+    for got, wanted in zip(
+        *(xb.ctc_align(x, TARGETS, LENGTHS) for x in (logits, LOGITS)), strict=True
+    ):
+        assert_array_equal(got.path, wanted.path)
+
+
+def test_runs_are_bit_identical(backend, here, simulated):
+    shape, count = ((2, 40, 30), 15) if simulated else ((32, 400, 30), 150)
+    random = np.random.default_rng(0)
+    values, targets = random.standard_normal(shape, "f"), random.integers(1, 30, (shape[0], count))
+    runs = set()
+    for _ in range(5):
+        logits = leaf(values, backend, here)
+        loss = xb.ctc_loss(logits, targets)
+        backward(loss, 1.0)
+        runs.add(xb.to_numpy(loss).tobytes() + xb.to_numpy(logits.grad).tobytes())
+    assert len(runs) == 1
+
+
+def test_four_launches_on_the_current_stream_and_nothing_to_the_host(
+    backend, here, simulated, monkeypatch
+):
+    if not simulated:
+        pytest.skip("only the simulator keeps a record")
+    logits = leaf(LOGITS, backend, here)
+    xb.ctc_loss(logits, TARGETS, LENGTHS)  # the first use checks the kernel
+    simulator.launched.clear()
+    pretend_cupy.downloads.clear()
+    monkeypatch.setattr(simulator.state, "streams", [10, 11])
+    loss = xb.ctc_loss(logits, TARGETS, LENGTHS)
+    simulator.state.streams = [20, 21]
+    backward(loss, 1.0)
+    assert simulator.launched == [
+        ("ctc_frames", 1, 11),
+        ("ctc_lattice", 1, 11),
+        ("ctc_losses", 1, 11),
+        ("ctc_gradient", 1, 21),
+    ]
+    assert pretend_cupy.downloads == []
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("backend", ["pytorch"])
+def test_a_side_stream_needs_no_synchronisation(here, simulated):
+    if simulated:
+        pytest.skip("needs real streams")
+    import torch
+
+    source = leaf(LOGITS, "pytorch", here)
+    xb.ctc_loss(source, TARGETS, LENGTHS)
+    with torch.cuda.stream(torch.cuda.Stream(here.index)):
+        logits = torch.full_like(source, torch.nan)
+        torch.cuda._sleep(200_000_000)  # a launch on any other stream would now read the NaNs
+        logits.copy_(source.detach()).requires_grad_()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            xb.ctc_loss(logits, TARGETS, LENGTHS, reduction="sum").backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_allclose(xb.to_numpy(logits.grad), GRADIENT, atol=2e-6)
