@@ -1,7 +1,6 @@
 """Reading, writing and freezing a model's parameters, whatever wraps it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,11 @@ import numpy as np
 from xbackend._core import registry
 from xbackend._core.host import host_array, to_numpy
 from xbackend._core.protocols import Array, HostArray, Model, Models
-from xbackend._params.names import NameMatcher, as_prefixes, is_under, listing
-from xbackend.errors import StateError, XBackendError
+from xbackend._params.checking import Fit, LoadReport, select
+from xbackend._params.names import NameMatcher
+from xbackend.errors import UnsupportedTypeError, XBackendError
 
-
-@dataclass(frozen=True)
-class LoadReport:
-    """What a load did. `loaded` and `missing` hold the model's names, `unexpected` the state's."""
-
-    loaded: list[str]
-    missing: list[str]
-    unexpected: list[str]
-    extra: Any = None
+__all__ = ["LoadReport", "freeze", "get_state", "named_parameters", "set_state", "unwrap"]
 
 
 def _open(model: Model, operation: str) -> tuple[Models, Model]:
@@ -49,81 +41,6 @@ def get_state(model: Model) -> dict[str, HostArray]:
     }
 
 
-def _select(names: Iterable[str], prefixes: str | Iterable[str], argument: str) -> list[str]:
-    names, prefixes = list(names), as_prefixes(prefixes)
-    for prefix in prefixes:
-        if not any(is_under(name, prefix) for name in names):
-            raise StateError(
-                f"{argument}: nothing in the model is under {prefix!r}. A prefix matches whole "
-                f"components of names such as {listing(names)}."
-            )
-    return [name for name in names if any(is_under(name, prefix) for prefix in prefixes)]
-
-
-def plan_state(
-    model: Model,
-    state: Mapping[str, Any],
-    *,
-    strict: bool = True,
-    only: str | Iterable[str] | None = None,
-) -> tuple[dict[str, HostArray], LoadReport]:
-    """Check `state` against the model, changing nothing. Return what to assign, and the report."""
-    models, bare = _open(model, "set_state")
-    targets = {**models.parameters(bare), **models.buffers(bare)}
-    prefixes = [""] if only is None else as_prefixes(only)
-    wanted = dict.fromkeys(targets if only is None else _select(targets, prefixes, "only"))
-    matcher = NameMatcher(targets)
-    values: dict[str, HostArray] = {}
-    unexpected, problems = [], []
-    for key, value in state.items():
-        name = matcher.match(key)
-        if name is None:
-            if any(is_under(matcher.without_wrappers(key), prefix) for prefix in prefixes):
-                unexpected.append(key)
-        elif name in values:
-            problems.append(f"{name}: the state has it twice, once as {key}")
-        elif name in wanted:
-            try:
-                values[name] = host_array(value)
-            except XBackendError as error:
-                problems.append(f"{name}: {error}")
-
-    first_name: dict[int, str] = {}
-    for name, value in values.items():
-        shape = models.shape_of(targets[name])
-        if shape is not None and shape != value.shape:
-            problems.append(f"{name}: {shape} in the model, {value.shape} in the state")
-        # Chainer's plain-number buffers are shared objects without being tied.
-        if registry.array_backend(targets[name]):
-            twin = first_name.setdefault(id(targets[name]), name)
-            if twin != name and not np.array_equal(values[twin], value, equal_nan=True):
-                problems.append(f"{name}: tied to {twin} in the model, but their values differ")
-    missing = [
-        name
-        for name in wanted
-        if name not in values
-        and id(targets[name]) not in first_name
-        and models.shape_of(targets[name]) is not None
-    ]
-    if not values and not problems and (wanted or state):
-        raise StateError(
-            f"No name in the state matches the model, so nothing would be loaded. The state has "
-            f"{listing(state)}; the model wants {listing(wanted)}. Rename the keys to match."
-        )
-    if strict and missing:
-        problems.append(f"missing from the state: {listing(missing)}")
-    if strict and unexpected:
-        problems.append(f"not in the model: {listing(unexpected)}")
-    if problems:
-        raise StateError(
-            "The state does not fit the model, which is unchanged:\n  "
-            + "\n  ".join(problems)
-            + "\nUse only=[...] to load part of the model, or strict=False to pass over "
-            "missing and unexpected names."
-        )
-    return values, LoadReport(list(values), missing, unexpected)
-
-
 def set_state(
     model: Model,
     state: Mapping[str, Any],
@@ -136,17 +53,44 @@ def set_state(
     Keys may use either framework's spelling (`weight` or `W`) and carry wrappers' prefixes.
     `only` limits the load to names under its prefixes. A load that matches nothing is an error.
     """
-    values, report = plan_state(model, state, strict=strict, only=only)
-    models, bare = _open(model, "set_state")
-    models.assign(bare, values)
+    backend, bare = registry.open_model(model, "set_state")
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise UnsupportedTypeError(
+            f"set_state got a {type(state).__qualname__} as the state. Pass a dict from names to "
+            "arrays, or read a file with load(path, model)."
+        )
+    fit = Fit(backend, bare, only)
+    matcher = NameMatcher(fit.names, state)
+    matched = matcher.match(state)
+    first_key: dict[str, str] = {}
+    for key, name in matched.items():
+        if name not in fit.wanted:
+            continue
+        if first_key.setdefault(name, key) != key:
+            fit.refuse(name, f"{name}: the state has it twice, as {first_key[name]} and as {key}")
+            continue
+        try:
+            # A copy, since the value may be another of this model's own parameters.
+            fit.add(name, np.array(host_array(state[key])))
+        except XBackendError as error:
+            fit.refuse(name, f"{name}: {error}")
+    unmatched = {key: matcher.without_wrappers(key) for key in state if key not in matched}
+    report = fit.conclude(
+        state, unmatched, optional=fit.unshaped, strict=strict, renaming="rename the keys"
+    )
+    registry.models(backend).assign(bare, fit.arrays)
     return report
 
 
 def freeze(model: Model, prefixes: str | Iterable[str]) -> list[str]:
-    """Stop training the parameters under `prefixes`, and return their names."""
+    """Stop training the parameters under `prefixes`, and return their names.
+
+    A tied parameter is frozen under all its names, and all are returned.
+    """
     models, bare = _open(model, "freeze")
     parameters = models.parameters(bare)
-    names = _select(parameters, prefixes, "freeze")
+    chosen = {id(parameters[name]) for name in select(parameters, prefixes, "freeze")}
+    names = [name for name, parameter in parameters.items() if id(parameter) in chosen]
     for name in names:
         models.freeze(parameters[name])
     return names

@@ -1,6 +1,8 @@
 """Dotted parameter names: prefixes, either framework's spelling, and wrappers' leftovers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+
+from xbackend.errors import UnsupportedTypeError
 
 _SPELLINGS = (
     ("weight", "W", "gamma"),
@@ -21,7 +23,13 @@ def neutral(name: str) -> str:
 
 
 def as_prefixes(prefixes: str | Iterable[str]) -> list[str]:
-    return [prefixes] if isinstance(prefixes, str) else list(prefixes)
+    found = list(prefixes) if isinstance(prefixes, Iterable) else [prefixes]
+    if not all(isinstance(prefix, str) for prefix in found):
+        raise UnsupportedTypeError(
+            f"Got a {type(prefixes).__qualname__} where prefixes of names belong. "
+            "Pass a string such as 'encoder', or a list of strings."
+        )
+    return [prefixes] if isinstance(prefixes, str) else found
 
 
 def is_under(name: str, prefix: str) -> bool:
@@ -30,10 +38,41 @@ def is_under(name: str, prefix: str) -> bool:
     return not prefix or name.startswith(prefix + ".") or neutral(name) == neutral(prefix)
 
 
+def under(names: Collection[str], prefix: str) -> list[str]:
+    """The names that `prefix` selects. A whole name selects no other spelling of itself."""
+    return [prefix] if prefix in names else [name for name in names if is_under(name, prefix)]
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def inside(names: Iterable[str], path: str) -> dict[str, str]:
+    """The names in the layer at `path`, keyed by what the layer itself calls them."""
+    prefix = f"{path}." if path else ""
+    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+
+
+def without_any_wrapper(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _outer_wrappers(keys: Collection[str]) -> Iterator[str]:
+    """Each run of wrappers that all the keys start with, the shortest first."""
+    outer = ""
+    yield outer
+    for part in next(iter(keys), "").split(".")[:-1]:
+        outer += f"{part}."
+        if part not in _WRAPPERS or not all(key.startswith(outer) for key in keys):
+            return
+        yield outer
+
+
 class NameMatcher:
     """Finds which of a model's names a stored key means."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], keys: Collection[str] = ()) -> None:
+        """`keys` are all those of the state, from which a wrapper around the whole is told."""
         self._names = set(names)
         self._by_neutral: dict[str, list[str]] = {}
         self._paths: set[str] = set()
@@ -41,10 +80,18 @@ class NameMatcher:
             self._by_neutral.setdefault(neutral(name), []).append(name)
             parts = name.split(".")
             self._paths.update(".".join(parts[:end]) for end in range(1, len(parts)))
+        self._outer = ""
+        if self._paths.intersection(_WRAPPERS):  # the model's own child can pass for a wrapper
+            self._outer = max(_outer_wrappers(keys), key=lambda outer: self._count(keys, outer))
+
+    def _count(self, keys: Iterable[str], outer: str) -> int:
+        """How many of the model's names the keys reach, once `outer` is taken off them."""
+        reached = {neutral(self.without_wrappers(key.removeprefix(outer))) for key in keys}
+        return len(reached & self._by_neutral.keys())
 
     def without_wrappers(self, key: str) -> str:
         """Drop `module` and `_orig_mod` from `key`, except where the model has such a child."""
-        *path, last = key.split(".")
+        *path, last = key.removeprefix(self._outer).split(".")
         # Keeping a component is tried before dropping it, and a known name ends the search.
         candidates: list[tuple[str, ...]] = [()]
         for component in path:
@@ -55,12 +102,20 @@ class NameMatcher:
         names = [".".join((*each, last)) for each in candidates]
         return next((name for name in names if neutral(name) in self._by_neutral), names[0])
 
-    def match(self, key: str) -> str | None:
-        name = self.without_wrappers(key)
-        if name in self._names:
-            return name
-        respelt = self._by_neutral.get(neutral(name), [])
-        return respelt[0] if len(respelt) == 1 else None
+    def match(self, keys: Iterable[str]) -> dict[str, str]:
+        """The model's name for each key that has one. Two keys may mean the same name."""
+        bare = {key: self.without_wrappers(key) for key in keys}
+        exact = self._names.intersection(bare.values())
+        found = {}
+        for key, name in bare.items():
+            respelt = [
+                each for each in self._by_neutral.get(neutral(name), []) if each not in exact
+            ]
+            if name in exact:
+                found[key] = name
+            elif len(respelt) == 1:
+                found[key] = respelt[0]
+        return found
 
 
 def listing(names: Collection[str]) -> str:

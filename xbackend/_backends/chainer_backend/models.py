@@ -1,5 +1,6 @@
 """The `Models` protocol for Chainer."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from xbackend._backends.chainer_backend import arrays
 from xbackend._core.devices import Device
+from xbackend._core.host import is_numeric
 from xbackend._core.protocols import Array, HostArray
 
 
@@ -53,7 +55,13 @@ def buffer_slots(model: chainer.Link) -> dict[str, tuple[chainer.Link, str]]:
 
 
 def buffers(model: chainer.Link) -> dict[str, Any]:
-    return {name: getattr(*slot) for name, slot in buffer_slots(model).items()}
+    numeric = (int, float, np.number, np.bool_, chainer.Variable, *chainer.get_array_types())
+    values = {name: getattr(*slot) for name, slot in buffer_slots(model).items()}
+    return {
+        name: value
+        for name, value in values.items()
+        if value is None or (isinstance(value, numeric) and is_numeric(value))
+    }
 
 
 def plain_arrays(model: chainer.Link) -> dict[str, Array]:
@@ -72,14 +80,31 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return None if array is None else tuple(getattr(array, "shape", ()))
 
 
+def dtype_of(value: Any) -> str | None:
+    array = value.array if isinstance(value, chainer.Variable) else value
+    return array.dtype.name if hasattr(array, "dtype") else None
+
+
+def why_unwritable(value: Any) -> str | None:
+    array = value.array if isinstance(value, chainer.Variable) else value
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        return "its array is read-only; give the link a copy"
+    return None
+
+
 def _assign_buffer(link: chainer.Link, attribute: str, value: HostArray) -> None:
     current = getattr(link, attribute)
-    if current is None:
-        setattr(link, attribute, link.device.send(value.copy()))
-    elif isinstance(current, chainer.get_array_types()):
-        chainer.backend.copyto(current, value.astype(current.dtype))
+    array = current.array if isinstance(current, chainer.Variable) else current
+    if isinstance(array, chainer.get_array_types()):
+        chainer.backend.copyto(array, value.astype(array.dtype))
+    elif current is None:
+        # A lazily shaped BatchNormalization knows the dtype that its statistics will have.
+        dtype = getattr(link, "_highprec_dtype", value.dtype)
+        setattr(link, attribute, link.device.send(value.astype(dtype)))
+    elif isinstance(current, np.generic):
+        setattr(link, attribute, current.dtype.type(value))
     else:
-        setattr(link, attribute, type(current)(value.item()))
+        setattr(link, attribute, value.item())
 
 
 def assign(model: chainer.Link, values: dict[str, HostArray]) -> None:
@@ -91,7 +116,7 @@ def assign(model: chainer.Link, values: dict[str, HostArray]) -> None:
         parameter = trained[name]
         if not parameter.is_initialized:
             parameter.initialize(value.shape)
-        chainer.backend.copyto(parameter.array, np.asarray(value, parameter.dtype))
+        chainer.backend.copyto(parameter.array, np.asarray(value, parameter.array.dtype))
 
 
 def move(model: chainer.Link, device: Device) -> None:
@@ -101,8 +126,32 @@ def move(model: chainer.Link, device: Device) -> None:
         freeze(parameter)
 
 
+@functools.cache
+def _freezable(base: type) -> type:
+    class Freezable(base):
+        """Frozen while its rule is disabled or absent, so that `enable_update` thaws it."""
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # `optimizer.setup` replaces the rule, and would thaw the parameter.
+            if name == "update_rule" and value is not None and not self.requires_grad:
+                value.enabled = False
+            super().__setattr__(name, value)
+
+        @property
+        def requires_grad(self) -> bool:
+            trained = self.update_rule is not None and self.update_rule.enabled
+            self._requires_grad = self.node._requires_grad = trained  # saves the backward work
+            return trained
+
+    Freezable.__name__ = Freezable.__qualname__ = base.__name__
+    Freezable.is_freezable = True
+    return Freezable
+
+
 def freeze(parameter: chainer.Parameter) -> None:
-    # The flag outlives `optimizer.setup`, which replaces the update rule, and saves backward work.
+    if not hasattr(parameter, "is_freezable"):
+        base: type = type(parameter)
+        parameter.__class__ = _freezable(base)
     parameter._requires_grad = parameter.node._requires_grad = False
     parameter.cleargrad()
     if parameter.update_rule is not None:

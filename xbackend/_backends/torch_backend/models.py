@@ -71,13 +71,28 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return None if nn.parameter.is_lazy(value) else tuple(value.shape)
 
 
+def dtype_of(value: torch.Tensor) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def why_unwritable(value: torch.Tensor) -> str | None:
+    if value.is_meta:
+        return "it is on the meta device, which holds no data; call model.to_empty(device=...)"
+    if value.layout != torch.strided:
+        return "it is sparse; make it dense, or a buffer with persistent=False"
+    return None
+
+
 def assign(model: nn.Module, values: dict[str, HostArray]) -> None:
     targets = {**parameters(model), **buffers(model)}
     with torch.no_grad():
         for name, value in values.items():
-            if nn.parameter.is_lazy(targets[name]):
-                targets[name].materialize(value.shape)
-            targets[name].copy_(arrays.convert(value, CPU))
+            target, source = targets[name], arrays.convert(value, CPU)
+            if nn.parameter.is_lazy(target):
+                target.materialize(value.shape)
+            if 0 in target.stride():  # the elements of an expanded buffer share their memory
+                target.data = target.data.clone(memory_format=torch.contiguous_format)
+            target.copy_(source)
 
 
 def move(model: nn.Module, device: Device) -> None:

@@ -1,0 +1,341 @@
+"""xbackend's own files: what they keep, and what happens when writing or reading goes wrong."""
+
+import collections
+import json
+import math
+import os
+import signal
+import stat
+import time
+
+import numpy as np
+import pytest
+import safetensors
+from hypothesis import given
+from hypothesis import strategies as st
+from processes import run_python
+from safetensors.numpy import load_file, save_file
+from sample_models import W, assert_same_state, container, inputs, linear, network
+
+import xbackend as xb
+from xbackend._params.contents import Checkpoint, Stored, Weights
+from xbackend._params.files import own_format, trees
+from xbackend.errors import CheckpointError, SettingsWarning, StateError, UnsupportedTypeError
+
+pytestmark = pytest.mark.filterwarnings("error::xbackend.errors.SettingsWarning")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def metadata_of(path):
+    with safetensors.safe_open(path, "np") as file:
+        return file.metadata()
+
+
+def test_a_model_comes_back_whole_and_safetensors_reads_its_file(backend, tmp_path):
+    path, model, other = (
+        tmp_path / "new" / "folder" / "model",
+        network(backend),
+        network(backend, 1),
+    )
+    xb.save(str(path), model)
+    report = xb.load(str(path), other)
+    assert (report.missing, report.unexpected, report.extra) == ([], [], None)
+    assert_same_state(model, other)
+    assert_same_state(model, load_file(path))
+    assert metadata_of(path)["format_version"] == "1"
+    norm = json.loads(metadata_of(path)["xbackend.manifest"])["model"]["layers"]["norm"]
+    assert (norm["kind"], norm["settings"]) == ("batch_norm", {"eps": 1e-5, "momentum": 0.1})
+
+
+def test_equal_models_give_equal_bytes(backend, tmp_path):
+    for name in "ab":
+        xb.save(tmp_path / name, network(backend))
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_tied_weights_are_stored_once_and_stay_tied(backend, path):
+    def make(tied):
+        model = container(backend, a=linear(backend), b=linear(backend))
+        if tied:
+            setattr(model.b, W[backend], getattr(model.a, W[backend]))
+        return model
+
+    model, other, untied = make(True), make(True), make(False)
+    xb.save(path, model)
+    assert len(load_file(path)) == 3
+    xb.load(path, other)
+    assert getattr(other.a, W[backend]) is getattr(other.b, W[backend])
+    with pytest.warns(SettingsWarning, match="in the file, but not here"):
+        xb.load(path, untied)
+    assert_same_state(model, other)
+    assert_same_state(model, untied)
+    xb.save(path, make(False))
+    with pytest.raises(StateError, match="their values differ"):
+        xb.load(path, other)
+
+
+def test_only_loads_a_part_and_a_mismatch_lists_both_shapes(backend, path):
+    model, other = network(backend), network(backend, 1)
+    other = container(backend, enc=other.enc, norm=other.norm, dec=linear(backend, 3, 9))
+    before = xb.get_state(other)
+    xb.save(path, model)
+    with pytest.raises(StateError) as caught:
+        xb.load(path, other, strict=False)
+    assert f"dec.{W[backend]}: (9, 3) in the model, (4, 3) in the state" in str(caught.value)
+    assert str(path) in str(caught.value)
+    assert_same_state(before, other)
+    loaded = xb.load(path, other, only=["enc."]).loaded
+    assert len(loaded) == 2
+    assert_same_state({**before, **{name: xb.get_state(model)[name] for name in loaded}}, other)
+
+
+def test_a_lazy_layer_is_missed_unless_it_was_lazy_when_saved(backend, path):
+    def make():
+        return container(backend, first=linear(backend), lazy=linear(backend, None))
+
+    xb.save(path, make())
+    assert xb.load(path, make()).missing == []
+    with pytest.raises(StateError, match=r"missing from the state: .*lazy\.[Ww]"):
+        xb.load(path, container(backend, first=linear(backend), lazy=linear(backend)))
+    xb.save(path, container(backend, first=linear(backend)))
+    assert f"lazy.{W[backend]}" in xb.load(path, make(), strict=False).missing
+
+
+@pytest.mark.pytorch
+def test_every_dtype_and_odd_shape_survives(path):
+    import torch
+    from safetensors.torch import load_file
+
+    names = ["bfloat16", "float16", "float64", "complex64", "complex128"]
+    names += ["int8", "uint8", "int16", "int32", "bool"]
+
+    def make(seed):
+        model = torch.nn.Module()
+        for name in names:
+            values = 50 * torch.tensor(inputs(3, 5, 2, seed=seed)).double()
+            values = torch.view_as_complex(values) if "complex" in name else values[..., 0].abs()
+            values = values > 30 if name == "bool" else values.to(getattr(torch, name))
+            model.register_buffer(f"{name}_values", values.T)
+        model.register_buffer("empty", torch.zeros(0, 3))
+        model.register_buffer("scalar", torch.tensor(seed + 1j))
+        model.register_buffer("odd", torch.tensor([math.inf, -0.0, 1e-40, seed]).bfloat16())
+        return model
+
+    model, other = make(0), make(1)
+    xb.save(path, model)
+    xb.load(path, other)
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert load_file(path)["bfloat16_values"].dtype == torch.bfloat16
+    assert torch.equal(load_file(path)["bfloat16_values"], model.bfloat16_values)
+
+
+@pytest.mark.pytorch
+def test_pytorchs_extra_state_is_kept(path, tmp_path):
+    import torch
+
+    class Counting(torch.nn.Linear):
+        seen = None
+
+        def get_extra_state(self):
+            return self.seen
+
+        def set_extra_state(self, state):
+            self.seen = state
+
+    model = Counting(1, 1)
+    model.seen = {"words": ("a", "b"), "sum": torch.tensor([1.5]).bfloat16()}
+    xb.save(path, model)
+    torch.save(model.state_dict(), tmp_path / "native")
+    for file in (path, tmp_path / "native"):
+        xb.load(file, other := Counting(1, 1))
+        assert other.seen == model.seen
+        assert other.seen["sum"].dtype == torch.bfloat16
+
+
+@pytest.mark.chainer
+def test_chainers_other_persistent_values_are_kept(path, tmp_path):
+    import chainer
+
+    def make(label, sizes):
+        model = linear("chainer")
+        model.add_persistent("label", label)
+        model.add_persistent("sizes", sizes)
+        model.add_persistent("unset", None)
+        return model
+
+    xb.save(path, make("ctc", [1, 2]))
+    chainer.serializers.save_npz(str(tmp_path / "native"), make("ctc", [1, 2]))
+    for file in (path, tmp_path / "native"):
+        xb.load(file, other := make("", []))
+        assert (other.label, other.sizes, other.unset) == ("ctc", [1, 2], None)
+
+
+def test_state_that_a_checkpoint_would_lose_is_refused(backend, path):
+    class Secretive(type(linear(backend))):
+        def serialize(self, serializer):
+            super().serialize(serializer)
+            serializer("secret", 1)
+
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[prefix + "secret"] = 1
+
+    with pytest.raises(StateError, match=r"would lose part\.secret, which"):
+        xb.save(path, container(backend, part=Secretive(2, 2)))
+
+
+@pytest.mark.pytorch
+def test_a_tensor_that_no_checkpoint_can_hold_is_named(path):
+    import torch
+
+    ones = torch.ones(2)
+    for tensor in (ones.to_sparse(), ones.to("meta"), ones.to(torch.float8_e5m2)):
+        model = torch.nn.Module()
+        model.register_buffer("odd", tensor)
+        with pytest.raises(CheckpointError, match=r"odd (cannot be saved|has dtype float8)"):
+            xb.save(path, model)
+    assert os.listdir(path.parent) == []
+
+
+def test_extra_comes_back_or_is_refused_before_anything_is_written(backend, path):
+    model = linear(backend)
+    extra = {"best": math.inf, "wer": np.float32(0.25), "by epoch": {1: (2, "三")}, "$": None}
+    xb.save(path, model, extra=extra)
+    for bad, kind in [(object(), "object"), (np.ones(2), "ndarray"), ({1}, "set")]:
+        with pytest.raises(UnsupportedTypeError, match=f"extra/log/0 is a {kind}"):
+            xb.save(path, model, extra={"log": [bad]})
+    assert xb.load(path, model).extra == extra
+    assert os.listdir(path.parent) == [path.name]
+
+
+KEYS = st.sampled_from(["$", "value"]) | st.text(max_size=3) | st.integers() | st.tuples(st.none())
+TREES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text()
+    | st.floats().map(np.float64),
+    lambda inner: (
+        st.lists(inner)
+        | st.lists(inner).map(tuple)
+        | st.dictionaries(KEYS, inner)
+        | st.lists(KEYS).map(collections.Counter)
+    ),
+    max_leaves=8,
+)
+
+
+@given(TREES)
+def test_any_tree_survives_strict_json(tree):
+    text = json.dumps(trees.encode(tree, "tree"), allow_nan=False)
+    assert repr(trees.decode(json.loads(text), None)) == repr(tree)
+
+
+def test_no_truncation_or_flipped_bit_loads(backend, path):
+    """Every length, and one bit of every byte."""
+    model, other = linear(backend), linear(backend)
+    before = xb.get_state(other)
+    xb.save(path, model, extra="x")
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(CheckpointError, match="is truncated"):
+            xb.load(path, other)
+    for index, byte in enumerate(whole):
+        path.write_bytes(whole[:index] + bytes([byte ^ 1 << index % 8]) + whole[index + 1 :])
+        with pytest.raises(CheckpointError, match=r"corrupt|truncated|newer"):
+            xb.load(path, other)
+    assert_same_state(before, other)
+
+
+def test_a_newer_file_says_so(backend, path):
+    xb.save(path, model := linear(backend))
+    save_file(load_file(path), path, {"format_version": "2", "xbackend.anything": ""})
+    with pytest.raises(CheckpointError, match=r"format version 2, which is newer.*Upgrade"):
+        xb.load(path, model)
+
+
+def test_wrong_paths_and_arguments_are_named(backend, tmp_path):
+    model = linear(backend)
+    with pytest.raises(FileNotFoundError, match="There is no file") as caught:
+        xb.load(tmp_path / "absent", model)
+    assert isinstance(caught.value, CheckpointError)
+    with pytest.raises(CheckpointError, match="Cannot read"):
+        xb.load(tmp_path, model)
+    with pytest.raises(CheckpointError, match="no regular file"):
+        xb.save(tmp_path, model)
+    with pytest.raises(UnsupportedTypeError, match="got a Linear as the path"):
+        xb.save(model, tmp_path / "swapped")
+    with pytest.raises(UnsupportedTypeError, match="got a list as batches"):
+        xb.save(tmp_path / "model", model, batches=[])
+
+
+def write_arrays(path, *reads):
+    tensors = {f"w{i}": Stored("float32", (100_000,), read) for i, read in enumerate(reads)}
+    own_format.write(path, Checkpoint(Weights(None, tensors)))
+
+
+def ones():
+    return np.ones(100_000, np.float32)
+
+
+def in_child(path, code):
+    prelude = "import os, resource, signal; from checkpoints.test_format import *"
+    folder = os.path.dirname(__file__)
+    return run_python(
+        f"import sys; sys.path.append({folder!r}); {prelude}\n"
+        f"from pathlib import Path; path = Path({str(path)!r})\n{code}",
+        check=False,
+    )
+
+
+def test_sigkill_in_mid_write_leaves_the_previous_file(path):
+    write_arrays(path, ones)
+    before = path.read_bytes()
+    done = in_child(path, "write_arrays(path, ones, lambda: os.kill(os.getpid(), signal.SIGKILL))")
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert path.read_bytes() == before
+    (draft,) = set(path.parent.iterdir()) - {path}
+    assert draft.stat().st_size > 100_000
+    write_arrays(path, ones)
+    assert draft.exists()  # it might be a live writer's
+    os.utime(draft, (0, time.time() - 7200))
+    write_arrays(path, ones)
+    assert not draft.exists()
+
+
+def test_a_write_that_runs_out_of_room_leaves_the_previous_file(path):
+    write_arrays(path, ones)
+    before = path.read_bytes()
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))"
+    done = in_child(path, f"{limit}; write_arrays(path, ones, ones)")
+    assert "CheckpointError: Cannot write" in done.stderr
+    assert path.read_bytes() == before
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_the_file_is_synced_before_it_is_in_place_and_the_folder_after(path, monkeypatch):
+    events, sync = [], os.fsync
+
+    def record(descriptor):
+        events.append((stat.S_ISDIR(os.fstat(descriptor).st_mode), path.exists()))
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", record)
+    write_arrays(path, ones)
+    assert events == [(False, False), (True, True)]
+
+
+def test_saving_keeps_the_mode_and_spares_what_a_link_points_at(path, tmp_path):
+    write_arrays(path, ones)
+    path.chmod(0o640)
+    write_arrays(path, ones)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    (tmp_path / "latest").symlink_to(path)
+    write_arrays(tmp_path / "latest", ones, ones)
+    assert list(load_file(path)) == ["w0"]

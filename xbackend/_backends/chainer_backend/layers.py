@@ -1,0 +1,183 @@
+"""The `Layers` protocol for Chainer."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import chainer
+import numpy as np
+from chainer import links
+
+from xbackend._backends.chainer_backend import models
+
+_RECURRENT = {
+    links.NStepLSTM: "lstm",
+    links.NStepGRU: "gru",
+    links.NStepRNNTanh: "rnn_tanh",
+    links.NStepRNNReLU: "rnn_relu",
+    links.NStepBiLSTM: "bidirectional_lstm",
+    links.NStepBiGRU: "bidirectional_gru",
+    links.NStepBiRNNTanh: "bidirectional_rnn_tanh",
+    links.NStepBiRNNReLU: "bidirectional_rnn_relu",
+}
+_KINDS: dict[type, str] = {
+    **dict.fromkeys(
+        (chainer.Link, chainer.Chain, chainer.ChainList, chainer.Sequential, links.Classifier),
+        "container",
+    ),
+    links.Linear: "linear",
+    **dict.fromkeys(
+        (links.Convolution1D, links.Convolution2D, links.Convolution3D, links.ConvolutionND),
+        "convolution",
+    ),
+    links.DilatedConvolution2D: "convolution",
+    **dict.fromkeys(
+        (links.Deconvolution1D, links.Deconvolution2D, links.Deconvolution3D), "deconvolution"
+    ),
+    links.DeconvolutionND: "deconvolution",
+    links.EmbedID: "embedding",
+    links.BatchNormalization: "batch_norm",
+    links.LayerNormalization: "layer_norm",
+    links.GroupNormalization: "group_norm",
+    **dict.fromkeys((links.LSTM, links.StatelessLSTM), "lstm_cell"),
+    **_RECURRENT,
+}
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("chainer.") and issubclass(cls, chainer.Link)
+
+
+def _kind(link: chainer.Link) -> str | None:
+    """A user's subclass counts as the nearest class of Chainer's own."""
+    for cls in type(link).__mro__:
+        if _is_built_in(cls):
+            return _KINDS.get(cls)
+    return None
+
+
+def _window(link: Any) -> dict[str, Any]:
+    def per_axis(value: Any) -> list[int]:
+        return np.broadcast_to(value, len(link.dilate)).tolist()
+
+    return {
+        "stride": per_axis(link.stride),
+        "padding": per_axis(link.pad),
+        "dilation": per_axis(link.dilate),
+        "groups": getattr(link, "groups", 1),
+    }
+
+
+def _settings(link: Any, kind: str | None) -> dict[str, Any]:
+    if kind == "convolution":
+        cover_all = getattr(link, "cover_all", False)
+        return {**_window(link), "padding_mode": "zeros", "cover_all": cover_all}
+    if kind == "deconvolution":
+        outsize = np.ravel(link.outsize).tolist()
+        return {
+            **_window(link),
+            "output_padding": [0] * len(link.dilate),
+            "outsize": outsize if any(outsize) else None,
+        }
+    if kind == "embedding":
+        return {"padding_idx": link.ignore_label, "max_norm": None, "scale_grad_by_freq": False}
+    if kind == "batch_norm":
+        return {"eps": link.eps, "momentum": round(1 - link.decay, 15)}
+    if kind == "layer_norm":
+        return {"eps": link.eps}
+    if kind == "group_norm":
+        return {"eps": link.eps, "num_groups": link.groups}
+    if kind in _RECURRENT.values():
+        return {"num_layers": link.n_layers, "dropout": link.dropout}
+    return {}
+
+
+def _describe(link: chainer.Link) -> dict[str, Any]:
+    cls, kind = type(link), _kind(link)
+    settings = _settings(link, kind)
+    return {"type": cls.__name__, "built_in": _is_built_in(cls), "kind": kind, "settings": settings}
+
+
+def describe(model: chainer.Link) -> dict[str, dict[str, Any]]:
+    return {prefix[:-1]: _describe(link) for prefix, link in models.walk(model)}
+
+
+def objects(model: chainer.Link) -> dict[str, Any]:
+    numeric = models.buffers(model)
+    slots = models.buffer_slots(model)
+    return {name: getattr(*slot) for name, slot in slots.items() if name not in numeric}
+
+
+def assign_objects(model: chainer.Link, values: dict[str, Any]) -> None:
+    slots = models.buffer_slots(model)
+    for name, value in values.items():
+        setattr(*slots[name], value)
+
+
+def _serialized_children(link: chainer.Link) -> list[str]:
+    if isinstance(link, chainer.Chain):
+        return list(link._children)
+    return [str(index) for index, _ in enumerate(link.children())]
+
+
+def hidden_state(model: chainer.Link) -> list[str]:
+    found = []
+    for prefix, link in models.walk(model):
+        if not type(link).serialize.__module__.startswith("chainer."):
+            saver = chainer.serializers.DictionarySerializer()
+            link.serialize(saver)
+            known = {*link._params, *link._persistent, *_serialized_children(link)}
+            found += [prefix + key for key in saver.target if key.partition("/")[0] not in known]
+    return found
+
+
+def link_orders(model: chainer.Link) -> list[dict[str, list[str]]]:
+    orders = {}
+    for prefix, link in models.walk(model):
+        if isinstance(link, chainer.Sequential):
+            members = list(link)
+            orders[prefix[:-1]] = [str(members.index(child)) for child in link.children()]
+    return [orders]
+
+
+def _comparable(link: chainer.Link, output: Any) -> Any:
+    kind = _kind(link)
+    if kind in _RECURRENT.values() and isinstance(output, tuple):
+        return output[0]
+    return output[1] if kind == "lstm_cell" and isinstance(output, tuple) else output
+
+
+class _Observer(chainer.LinkHook):
+    def __init__(self, model: chainer.Link, record: Callable[[str, Any], None]) -> None:
+        self.name = f"xbackend-{id(self)}"
+        self._layers, self._record = list(models.walk(model)), record
+
+    def forward_postprocess(self, args: Any) -> None:
+        for prefix, link in self._layers:
+            if link is args.link:
+                self._record(prefix[:-1], _comparable(link, args.out))
+
+
+@contextlib.contextmanager
+def observing(model: chainer.Link, record: Callable[[str, Any], None]) -> Iterator[None]:
+    with (
+        _Observer(model, record),
+        chainer.using_device(model.device),
+        chainer.using_config("train", False),
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        chainer.using_config("use_cudnn", "never"),
+        chainer.force_backprop_mode(),
+    ):
+        yield
+
+
+def gradients(
+    loss: chainer.Variable, parameters: list[chainer.Parameter]
+) -> list[chainer.Variable | None]:
+    if not parameters or not loss.requires_grad:
+        return [None] * len(parameters)
+    return chainer.grad([loss], parameters, grad_outputs=[_ones_like(loss)])
+
+
+def _ones_like(loss: chainer.Variable) -> chainer.Variable:
+    return chainer.Variable(loss.xp.ones_like(loss.array))

@@ -1,0 +1,89 @@
+"""The mean of several checkpoints' weights."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from xbackend._core.protocols import HostArray
+from xbackend._params import names
+from xbackend._params.contents import Checkpoint, Stored, Weights
+from xbackend._params.files import own_format
+from xbackend._params.files.opening import FilePath, as_path, open_checkpoint
+from xbackend.errors import ArgumentError, StateError
+
+
+def average_checkpoints(paths: Iterable[FilePath], out: FilePath) -> None:
+    """Write to `out` a model's file whose floating-point arrays are the means over `paths`.
+
+    The files may be of any format that `load` reads, but of one model on one backend. Integers,
+    such as BatchNorm's count of batches, are those of the last file. One array at a time is in
+    memory, summed in float64.
+    """
+    if isinstance(paths, str | os.PathLike):
+        raise ArgumentError(f"average_checkpoints got the one path {paths}. Pass a list of paths.")
+    files = [as_path(path, "average_checkpoints") for path in paths]
+    target = as_path(out, "average_checkpoints")
+    if not files:
+        raise ArgumentError("average_checkpoints got no paths. Pass at least one.")
+    with contextlib.ExitStack() as stack:
+        models = [stack.enter_context(open_checkpoint(path)).weights for path in files]
+        last = models[-1]
+        columns: dict[str, list[Stored]] = {name: [] for name in last.tensors}
+        for path, model in zip(files, models, strict=True):
+            for name, stored in _counterparts(model, last, f"{path} and {files[-1]}").items():
+                columns[name].append(stored)
+        # Names stay tied where they are tied in every file.
+        mean_of = functools.cache(_mean)
+        tensors = {name: mean_of(*column) for name, column in columns.items()}
+        own_format.write(target, Checkpoint(dataclasses.replace(last, tensors=tensors)))
+
+
+def _is_inexact(stored: Stored) -> bool:
+    return not stored.dtype.startswith(("int", "uint", "bool"))
+
+
+def _mean(*column: Stored) -> Stored:
+    last = column[-1]
+
+    def read() -> HostArray:
+        total = np.zeros(last.shape, np.complex128 if "complex" in last.dtype else np.float64)
+        for stored in column:
+            total += stored.read()
+        total /= len(column)
+        return total
+
+    return Stored(last.dtype, last.shape, read) if _is_inexact(last) else last
+
+
+def _by_bare_name(model: Weights) -> dict[str, str]:
+    bare = {names.without_any_wrapper(name): name for name in model.tensors}
+    return bare if len(bare) == len(model.tensors) else {name: name for name in model.tensors}
+
+
+def _counterparts(model: Weights, last: Weights, which: str) -> dict[str, Stored]:
+    """The arrays of `model` under the names that they have in `last`."""
+    if len({model.backend, last.backend} - {None}) > 1 or model.links_only != last.links_only:
+        raise StateError(
+            f"Cannot average {which}: they name their arrays in different ways, being of "
+            "different backends or formats. Load each into one model and save it first."
+        )
+    ours, theirs = _by_bare_name(model), _by_bare_name(last)
+    problems = []
+    if unshared := sorted(set(ours) ^ set(theirs)):
+        problems.append(f"in only one of them: {names.listing(unshared)}")
+    pairs = {name: model.tensors[ours[bare]] for bare, name in theirs.items() if bare in ours}
+    for name, first in pairs.items():
+        second = last.tensors[name]
+        if first.shape != second.shape or _is_inexact(first) != _is_inexact(second):
+            problems.append(
+                f"{name}: {first.dtype} {first.shape} and {second.dtype} {second.shape}"
+            )
+    if problems:
+        raise StateError(
+            "\n  ".join([f"Cannot average {which}:", *problems]) + "\nPass files of one model."
+        )
+    return pairs

@@ -1,0 +1,58 @@
+"""Between live objects and a checkpoint's contents."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from xbackend._core import nested, registry
+from xbackend._core.devices import CPU
+from xbackend._core.host import host_array, is_numeric
+from xbackend._core.protocols import Model
+from xbackend._params.contents import Stored, Weights, is_stored
+from xbackend._params.protocols import layers_of, models_of
+
+
+def stored(value: Any) -> Stored:
+    """A view of a live array or number, which is fetched when it is read."""
+    backend = registry.array_backend(value)
+    read = functools.partial(host_array, value)
+    if backend in registry.FRAMEWORKS:
+        return Stored(models_of(backend).dtype_of(value) or "", tuple(value.shape), read, True)
+    array = value if backend else np.asarray(value)
+    return Stored(array.dtype.name, array.shape, read)
+
+
+def stored_tree(tree: Any) -> Any:
+    """`tree` with a `Stored` for each array."""
+    return nested.map_leaves(
+        lambda leaf: stored(leaf) if registry.array_backend(leaf) and is_numeric(leaf) else leaf,
+        tree,
+    )
+
+
+def live_tree(tree: Any, backend: str) -> Any:
+    """`tree` with each `Stored` read into a host array, of the framework's type if it was one."""
+
+    def read(leaf: Any) -> Any:
+        if not is_stored(leaf):
+            return leaf
+        values = leaf.read()
+        return registry.arrays(backend).convert(values, CPU, leaf.dtype) if leaf.native else values
+
+    return nested.map_leaves(read, tree, is_leaf=is_stored)
+
+
+def weights_of(backend: str, model: Model) -> Weights:
+    models, layers = models_of(backend), layers_of(backend)
+    tensors, unshaped = {}, []
+    by_identity: dict[int, Stored] = {}
+    for name, value in {**models.parameters(model), **models.buffers(model)}.items():
+        if models.shape_of(value) is None:
+            unshaped.append(name)
+        elif registry.array_backend(value):
+            tensors[name] = by_identity.setdefault(id(value), stored(value))
+        else:
+            tensors[name] = stored(value)
+    objects = stored_tree(layers.objects(model))
+    return Weights(backend, tensors, layers.describe(model), unshaped, objects)

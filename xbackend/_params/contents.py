@@ -1,0 +1,73 @@
+"""What a checkpoint holds, whichever file or live model it comes from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from xbackend._core import nested
+from xbackend._core.protocols import HostArray
+
+# "type" is the class's name, and "built_in" whether the framework defines it. "kind" is what it
+# computes, None for a framework's layer that has no twin. "settings" go by PyTorch's names.
+Layer = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """An array that is fetched only when needed. `read` widens bfloat16 to float32."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], HostArray]
+    native: bool = False  # a framework's tensor, not a bare array
+
+
+def is_stored(value: object) -> bool:
+    return isinstance(value, Stored)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's state. Tied names share one `Stored`."""
+
+    backend: str | None
+    tensors: dict[str, Stored]
+    layers: dict[str, Layer] = field(default_factory=dict)  # parents first; empty when unknown
+    unshaped: list[str] = field(default_factory=list)  # waiting for their first input
+    objects: dict[str, Any] = field(default_factory=dict)  # state that is no array
+    links_only: bool = False  # a Sequential's members are numbered as in Chainer's own files
+
+    @property
+    def array_names(self) -> list[str]:
+        return [*self.tensors, *self.unshaped]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.array_names, *self.objects]
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """Each further name of a tied array, with its first name."""
+        first: dict[Stored, str] = {}
+        return {
+            name: first[stored]
+            for name, stored in self.tensors.items()
+            if first.setdefault(stored, name) != name
+        }
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Weights
+    updater: dict[str, Any] | None = None
+    batches: dict[str, Any] | None = None
+    extra: Any = None
+    step: int | None = None
+    origin: str = ""
+
+    def verify(self) -> None:
+        """Read every array, which checks it against the file's checksums."""
+        parts = [self.weights.tensors, self.weights.objects, self.updater, self.batches]
+        for _, leaf in nested.leaves(parts, is_leaf=is_stored):
+            if is_stored(leaf):
+                leaf.read()

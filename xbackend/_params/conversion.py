@@ -1,0 +1,190 @@
+"""Works out how each array of a model is made from a source of either framework."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from xbackend._core import registry
+from xbackend._core.protocols import HostArray
+from xbackend._params import layouts, names, twins
+from xbackend._params.contents import Layer, Stored, Weights
+from xbackend._params.layouts import Recipe
+from xbackend._params.twins import register_layer
+from xbackend.errors import StateError
+
+__all__ = ["Translation", "padding_rows", "register_layer", "translate"]
+
+
+@dataclass
+class Translation:
+    """`recipes` and `refusals` are keyed by the target's names; `used` holds the source's."""
+
+    crosses: bool
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+
+
+def translate(source: Weights, target: Weights, wanted: Collection[str]) -> Translation:
+    """`source` must be renamed to the target's paths. Only layers with a `wanted` name convert."""
+    if source.backend is not None:
+        return _Translator(source, target, wanted).run()
+    # The file names no framework, so take the one whose layout accounts for more of the model.
+    readings = [
+        _Translator(dataclasses.replace(source, backend=backend), target, wanted).run()
+        for backend in sorted(registry.FRAMEWORKS, key=lambda name: name != target.backend)
+    ]
+    return max(readings, key=lambda reading: len(reading.recipes))
+
+
+def _within(path: str, recipe: Recipe) -> Recipe:
+    """A layer's own recipe, in the whole model's names."""
+    return Recipe(
+        tuple(names.join(path, name) for name in recipe.sources),
+        recipe.build,
+        recipe.for_gradients and (lambda: _within(path, recipe.gradient())),
+    )
+
+
+def _zero_row(row: int, values: HostArray) -> HostArray:
+    values = values.copy()
+    values[row : row + 1] = 0
+    return values
+
+
+class _Translator:
+    def __init__(self, source: Weights, target: Weights, wanted: Collection[str]) -> None:
+        self._source, self._target, self._wanted = source, target, wanted
+        self._from, self._into = source.backend or "", target.backend or ""
+        self._offered = dict.fromkeys(source.names)
+        self._open = dict.fromkeys(target.names)
+        self._result = Translation(crosses=self._from != self._into)
+
+    def run(self) -> Translation:
+        result = self._result
+        if result.crosses:
+            for path, layer in self._target.layers.items():
+                self._convert_layer(path, layer)
+        left = [key for key in self._offered if key not in result.used]
+        for key, name in names.NameMatcher(self._open).match(left).items():
+            if name in result.recipes:
+                first = result.recipes[name].sources[0]
+                result.refusals[name] = f"{name}: the state has it twice, as {first} and as {key}"
+            result.recipes[name] = Recipe((key,))
+            result.used.add(key)
+        if result.crosses and layouts.IGNORES_PADDING_ROW.get(self._from):
+            self._clear_padding_rows()
+        return result
+
+    def _convert_layer(self, path: str, layer: Layer) -> None:
+        other = self._source.layers.get(path)
+        types = {self._into: layer["type"], **({self._from: other["type"]} if other else {})}
+        pair = twins.find(types)
+        alike = layer["kind"] is not None and (other or layer)["kind"] == layer["kind"]
+        recipe_for = layouts.RECIPES[self._into].get(layer["kind"])
+        if pair and not any(pair.into.values()):
+            pair, alike = None, True
+        if not pair and alike and not recipe_for:
+            return  # its arrays match by name
+        own = names.inside((name for name in self._open if name not in self._target.objects), path)
+        given = names.inside(self._source.array_names, path)
+        if not own or not given:
+            return
+        recipes = {
+            local: recipe
+            for local in own
+            if (recipe := recipe_for and recipe_for(layer["kind"], local))
+            and all(source in given for source in recipe.sources)
+        }
+        where = path or "the model"
+        # A file without types does not say whether it holds the usual twin or the registered one.
+        if pair and alike and other is None and layer["built_in"]:
+            usual = {*recipes, *names.NameMatcher(own).match(given).values()} == set(own)
+            if usual and self._accepts(pair, given):
+                self._refuse(
+                    own,
+                    given,
+                    f"{where}: the file does not say whether this is a {pair.types[self._from]}. "
+                    f"Register that with a subclass of {layer['type']} that only it pairs with.",
+                )
+                return
+            pair = None if usual else pair
+        if pair:
+            self._convert_twins(path, pair, own, given)
+        elif alike:
+            for local, recipe in recipes.items():
+                self._settle(own[local], _within(path, recipe))
+        else:
+            title = registry.FRAMEWORKS[self._from].title
+            fault = f"is no exact twin of {title}'s {other['type']}" if other else None
+            self._refuse(
+                own,
+                given,
+                f"{where}: {layer['type']} {fault or f'has no twin in {title}'}. "
+                "Use layers that convert, or declare the pair with register_layer.",
+            )
+
+    def _arrays(self, given: dict[str, str]) -> dict[str, Stored]:
+        tensors = self._source.tensors
+        return {local: tensors[name] for local, name in given.items() if name in tensors}
+
+    def _accepts(self, pair: twins.Twins, given: dict[str, str]) -> bool:
+        if (convert := pair.into[self._into]) is None:
+            return False
+        try:
+            twins.Conversion(convert, self._arrays(given), "")
+        except StateError:
+            return False
+        return True
+
+    def _settle(self, name: str, recipe: Recipe) -> None:
+        self._result.recipes[name] = recipe
+        self._result.used.update(recipe.sources)
+        del self._open[name]
+
+    def _close(self, own: dict[str, str], given: dict[str, str]) -> None:
+        self._result.used.update(given.values())
+        for name in own.values():
+            self._open.pop(name, None)
+
+    def _refuse(self, own: dict[str, str], given: dict[str, str], why: str) -> None:
+        self._result.refusals.update(dict.fromkeys(own.values(), why))
+        self._close(own, given)
+
+    def _convert_twins(
+        self, path: str, pair: twins.Twins, own: dict[str, str], given: dict[str, str]
+    ) -> None:
+        label = f"{path or 'the model'}: the to_{self._into} of {pair.types[self._into]}"
+        if (convert := pair.into[self._into]) is None:
+            self._refuse(own, given, f"{label} was not given. Pass it to register_layer.")
+            return
+        if any(name in self._wanted for name in own.values()):
+            recipes = twins.Conversion(convert, self._arrays(given), label).recipes()
+            if strangers := [local for local in recipes if local not in own]:
+                why = f"returned {names.listing(strangers)}; the layer has {names.listing(own)}"
+                self._refuse(own, given, f"{label} {why}.")
+                return
+            for local, recipe in recipes.items():
+                self._settle(own[local], _within(path, recipe))
+        self._close(own, given)
+
+    def _clear_padding_rows(self) -> None:
+        """The source never reads an embedding's padding row and the target does, so zero it."""
+        ties = self._source.ties
+        for path, row in padding_rows(self._target):
+            if self._source.layers.get(path, {}).get("settings", {}).get("padding_idx") != row:
+                continue
+            for name in names.under(self._result.recipes, names.join(path, "weight")):
+                recipe = self._result.recipes[name]
+                if recipe.sources and not {*ties, *ties.values()} & set(recipe.sources):
+                    self._result.recipes[name] = Recipe(
+                        recipe.sources, functools.partial(_zero_row, row), recipe.gradient
+                    )
+
+
+def padding_rows(weights: Weights) -> Iterator[tuple[str, int]]:
+    for path, layer in weights.layers.items():
+        row = layer["settings"].get("padding_idx")
+        if row is not None and row >= 0:
+            yield path, row

@@ -1,0 +1,46 @@
+"""What a load cannot carry over: settings that differ between the file and the model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from xbackend._core.protocols import HostArray
+from xbackend._params import names
+from xbackend._params.contents import Weights
+from xbackend._params.conversion import padding_rows
+
+
+def of_settings(where: str, here: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:
+    """A setting that only one side records is passed over, as later releases may record more."""
+    return [
+        f"{where}: {setting} is {value} here, {stored[setting]} in the file"
+        for setting, value in here.items()
+        if setting in stored and stored[setting] != value
+    ]
+
+
+def of_layers(source: Weights, target: Weights, loaded: Mapping[str, HostArray]) -> Iterator[str]:
+    touched = {name.rsplit(".", cut)[0] for name in loaded for cut in range(name.count(".") + 1)}
+    for path, layer in target.layers.items():
+        if (other := source.layers.get(path)) and (not path or path in touched):
+            where = path or "the model"
+            if source.backend == target.backend and layer["kind"] != other["kind"]:
+                yield f"{where}: a {layer['type']} here, a {other['type']} in the file"
+            yield from of_settings(where, layer["settings"], other["settings"])
+
+
+def of_ties(source: Weights, target: Weights, loaded: Mapping[str, HostArray]) -> Iterator[str]:
+    matched = names.NameMatcher(loaded).match(source.tensors)
+    for key, first_key in source.ties.items():
+        name, first = matched.get(key), matched.get(first_key)
+        if name and first and target.tensors.get(name) is not target.tensors.get(first):
+            yield f"{name}: tied to {first} in the file, but not here"
+
+
+def of_padding_rows(target: Weights, loaded: Mapping[str, HostArray]) -> Iterator[str]:
+    for path, row in padding_rows(target):
+        for name in names.under(loaded, names.join(path, "weight")):
+            if loaded[name][row : row + 1].any():
+                yield (
+                    f"{name}: the padding row {row} is not zero, and PyTorch returns that row "
+                    "where Chainer returns zeros"
+                )

@@ -1,0 +1,72 @@
+"""Replacing a file so that a crash or a full disk leaves the previous one whole."""
+
+import contextlib
+import errno
+import glob
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from xbackend.errors import CheckpointError, XBackendError
+
+_ABANDONED_AFTER_SECONDS = 3600
+_NAME_CHARACTERS_KEPT = 50  # leaves room in the 255 bytes of a file name
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft's path to write to; then sync the draft and move it over `path`."""
+    if path.exists() and not path.is_file():
+        raise CheckpointError(f"Cannot write {path}: it is no regular file. Pass a file's name.")
+    stem = f".{path.name[:_NAME_CHARACTERS_KEPT]}."
+    draft = path.with_name(f"{stem}{secrets.token_hex(6)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_drafts(path.parent, stem)
+        yield draft
+        _sync(draft, os.O_RDWR)
+        if path.exists():
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    except XBackendError:
+        raise
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write {path}: {error}. Any previous file there is untouched. "
+            "Check the folder's free space and permissions."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    _sync_folder(path)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(path: Path) -> None:
+    try:
+        _sync(path.parent, os.O_RDONLY)
+    except OSError as error:
+        # Windows and some network file systems cannot sync a folder at all.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise CheckpointError(
+                f"{path} is written, but may not survive a power cut: its folder cannot be "
+                f"synced ({error}). Check the disk, and save again."
+            ) from error
+
+
+def _remove_abandoned_drafts(folder: Path, stem: str) -> None:
+    """A killed writer leaves its draft behind. A live one keeps its draft's time fresh."""
+    for draft in folder.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 12}.partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                draft.unlink()

@@ -1,0 +1,70 @@
+"""Reads Chainer's `.npz` models and Trainer snapshots, never unpickling."""
+
+import functools
+import re
+import zipfile
+
+from numpy.lib import format as npy
+
+from xbackend._core.protocols import HostArray
+from xbackend._params.contents import Checkpoint, Stored, Weights
+from xbackend._params.files import faults
+
+_SUFFIX = ".npy"
+_SNAPSHOT_KEY = re.compile(r"(updater/)?model:([^/]+)/(.+)")
+
+
+def looks_like(archive: zipfile.ZipFile) -> bool:
+    return all(name.endswith(_SUFFIX) for name in archive.namelist())
+
+
+def _read(archive: zipfile.ZipFile, key: str, path: str) -> HostArray:
+    with faults.parsing(path, key), archive.open(key + _SUFFIX) as member:
+        values = npy.read_array(member, allow_pickle=False)
+        member.read()  # the archive verifies its checksum at the end of a member
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _model_keys(keys: list[str]) -> tuple[dict[str, str], bool]:
+    """The key of each of the model's paths, and whether the file is a snapshot."""
+    matches = [match for key in keys if (match := _SNAPSHOT_KEY.fullmatch(key))]
+    if not matches:
+        return {key: key for key in keys}, False
+    models = {match[2] for match in matches}
+    if len(models) > 1 and "main" not in models:
+        return {f"{match[2]}/{match[3]}": match[0] for match in matches}, True
+    chosen = "main" if "main" in models else models.pop()
+    return {match[3]: match[0] for match in matches if match[2] == chosen}, True
+
+
+def read(archive: zipfile.ZipFile, path: str) -> Checkpoint:
+    keys = [name.removesuffix(_SUFFIX) for name in archive.namelist()]
+    model_keys, is_snapshot = _model_keys(keys)
+    tensors, unshaped, objects = {}, [], {}
+    for link_path, key in model_keys.items():
+        name = link_path.strip("/").replace("/", ".")
+        with faults.parsing(path, key), archive.open(key + _SUFFIX) as member:
+            old = npy.read_magic(member) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+                member
+            )
+        if dtype.hasobject:  # Chainer pickles None for a parameter that has no shape yet
+            unshaped.append(name)
+        elif dtype.kind in "biufc":
+            tensors[name] = Stored(dtype.name, shape, functools.partial(_read, archive, key, path))
+        else:
+            objects[name] = _read(archive, key, path).tolist()
+    counters = [key for key in ("updater/iteration", "iteration") if is_snapshot and key in keys]
+    # Without a slash it may as well be `numpy.savez` of either framework's names.
+    by_chainer = any("/" in key for key in keys)
+    return Checkpoint(
+        Weights(
+            "chainer" if by_chainer else None,
+            tensors,
+            unshaped=unshaped,
+            objects=objects,
+            links_only=by_chainer,
+        ),
+        step=int(_read(archive, counters[0], path)) if counters else None,
+        origin="Chainer Trainer snapshot" if is_snapshot else "npz model",
+    )

@@ -1,0 +1,134 @@
+"""xbackend's format, which docs/checkpoints.md specifies.
+
+Every later release must read what this one writes. Readers pass over keys that they do not know,
+so add keys freely, and raise `VERSION` only where an older reader would go wrong.
+"""
+
+import dataclasses
+import functools
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xbackend._params.contents import Checkpoint, Stored, Weights
+from xbackend._params.files import container, faults, trees
+from xbackend.errors import CheckpointError
+
+VERSION = 1
+_VERSION_KEY = "format_version"
+_MANIFEST_KEY = "xbackend.manifest"
+_CHECKSUM_KEY = "xbackend.checksum"
+_HALVES = {"complex64": "float32", "complex128": "float64"}
+_WHOLES = {half: whole for whole, half in _HALVES.items()}
+
+
+@functools.cache
+def _writer() -> str:
+    try:
+        return f"xbackend {importlib.metadata.version('xbackend')}"
+    except importlib.metadata.PackageNotFoundError:
+        return "xbackend"
+
+
+def _as_real(stored: Stored) -> Stored:
+    def read() -> Any:
+        values = stored.read()
+        return np.stack([values.real, values.imag], axis=-1)
+
+    return Stored(_HALVES[stored.dtype], (*stored.shape, 2), read)
+
+
+def _as_complex(stored: Stored) -> Stored:
+    dtype = _WHOLES[stored.dtype]
+    return Stored(dtype, stored.shape[:-1], lambda: stored.read().view(dtype)[..., 0])
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    weights = checkpoint.weights
+    ties = weights.ties
+    tensors = {name: stored for name, stored in weights.tensors.items() if name not in ties}
+
+    def keep(where: str, stored: Stored) -> str:
+        name = f"@{where}"
+        while name in tensors or name in ties:
+            name += "'"
+        tensors[name] = stored
+        return name
+
+    manifest = {
+        "writer": _writer(),
+        "step": checkpoint.step,
+        "model": {
+            "backend": weights.backend,
+            "names": list(weights.tensors),
+            "ties": ties,
+            "unshaped": weights.unshaped,
+            "links_only": weights.links_only,
+            "layers": trees.encode(weights.layers, "layers"),
+            "objects": trees.encode(weights.objects, "model", keep),
+        },
+        "updater": trees.encode(checkpoint.updater, "updater", keep),
+        "batches": trees.encode(checkpoint.batches, "batches", keep),
+        "extra": trees.encode(checkpoint.extra, "extra"),
+    }
+    complex_names = [name for name, stored in tensors.items() if stored.dtype in _HALVES]
+    tensors.update({name: _as_real(tensors[name]) for name in complex_names})
+
+    def metadata_for(checksums: dict[str, str]) -> dict[str, str]:
+        whole = {**manifest, "complex": complex_names, "checksums": checksums}
+        text = json.dumps(whole, separators=(",", ":"), allow_nan=False)
+        return {
+            _VERSION_KEY: str(VERSION),
+            _CHECKSUM_KEY: container.checksum(text.encode()),
+            _MANIFEST_KEY: text,
+        }
+
+    container.write(path, tensors, metadata_for)
+
+
+def wrote(reader: container.Reader) -> bool:
+    return any(key.startswith("xbackend.") for key in reader.metadata)
+
+
+def read(reader: container.Reader, path: str) -> Checkpoint:
+    with faults.parsing(path, "its manifest"):
+        version = int(reader.metadata[_VERSION_KEY])
+        if version > VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, which is newer than the version "
+                f"{VERSION} that {_writer()} reads. Upgrade xbackend."
+            )
+        text = reader.metadata[_MANIFEST_KEY]
+        if version < 1:
+            raise faults.corrupt(path, f"there is no format version {version}")
+        if container.checksum(text.encode()) != reader.metadata[_CHECKSUM_KEY]:
+            raise faults.corrupt(path, "its manifest fails its checksum")
+        manifest = json.loads(text)
+        tensors = reader.tensors(manifest["checksums"])
+        tensors.update({name: _as_complex(tensors[name]) for name in manifest["complex"]})
+
+        def decode(node: Any) -> Any:
+            return trees.decode(
+                node, lambda name, native: dataclasses.replace(tensors[name], native=native)
+            )
+
+        model = manifest["model"]
+        weights = Weights(
+            backend=model["backend"],
+            tensors={name: tensors[model["ties"].get(name, name)] for name in model["names"]},
+            layers=decode(model["layers"]),
+            unshaped=model["unshaped"],
+            objects=decode(model["objects"]),
+            links_only=model["links_only"],
+        )
+        return Checkpoint(
+            weights,
+            updater=decode(manifest["updater"]),
+            batches=decode(manifest["batches"]),
+            extra=decode(manifest["extra"]),
+            step=manifest["step"],
+            origin=f"{manifest['writer']}, format version {version}",
+        )

@@ -1,0 +1,91 @@
+"""What a backend supplies for checkpoints, beyond `Models`. Each protocol is met by a module."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from xbackend._core import registry
+from xbackend._core.protocols import Array, Model, Models
+from xbackend._params.contents import Layer
+
+
+class TypedModels(Models, Protocol):
+    """`<backend>/models.py`."""
+
+    def dtype_of(self, value: Any) -> str | None:
+        """NumPy's name for it, or "bfloat16". None where any number will do."""
+
+    def why_unwritable(self, value: Any) -> str | None:
+        """The cause, and the fix, when `assign` could not write this parameter or buffer."""
+
+
+class Layers(Protocol):
+    """`<backend>/layers.py`. Models are unwrapped, and the root's path is empty."""
+
+    def describe(self, model: Model) -> dict[str, Layer]:
+        """Each layer by its path, parents first."""
+
+    def objects(self, model: Model) -> dict[str, Any]:
+        """State that the framework saves with the model but that is no array."""
+
+    def assign_objects(self, model: Model, values: dict[str, Any]) -> None: ...
+
+    def hidden_state(self, model: Model) -> list[str]:
+        """What a layer's own code adds to the framework's files, out of reach of the above."""
+
+    def link_orders(self, model: Model) -> list[dict[str, list[str]]]:
+        """Each way in which Chainer's own files may number this model, the likeliest first.
+
+        A way gives, for a container's path, the names of its members in the file's order.
+        """
+
+    def observing(
+        self, model: Model, record: Callable[[str, Any], None]
+    ) -> AbstractContextManager[None]:
+        """Evaluation mode, in which each layer's path and output go to `record`.
+
+        Of a recurrent layer that is the last hidden state, which both frameworks shape alike.
+        """
+
+    def gradients(self, loss: Array, parameters: list[Array]) -> list[Array | None]:
+        """Leaves the gradients that the parameters hold as they are."""
+
+
+class OptimizerState(Protocol):
+    """`<backend>/optimizer_state.py`. docs/checkpoints.md specifies the exported dicts."""
+
+    GROUPS_SHARE_OPTIONS: bool  # False where each parameter can be given options of its own
+
+    def export(self, model: Model, optimizer: Any) -> dict[str, Any]:
+        """The live state, with each parameter under its first name."""
+
+    def restore(
+        self,
+        model: Model,
+        optimizer: Any,
+        *,
+        defaults: dict[str, Any],
+        options: dict[str, dict[str, Any]],
+        state: dict[str, dict[str, Any]],
+        own: dict[str, Any] | None,
+    ) -> None:
+        """`options` and `state` are by parameter; one that they leave out stays as it is.
+
+        Arrays are on the host, in their final dtype. `own` is None across backends.
+        """
+
+    def export_scheduler(self, scheduler: Any) -> dict[str, Any]: ...
+
+    def restore_scheduler(self, scheduler: Any, state: dict[str, Any]) -> None: ...
+
+
+def models_of(backend: str) -> TypedModels:
+    return registry.part(backend, "models")
+
+
+def layers_of(backend: str) -> Layers:
+    return registry.part(backend, "layers")
+
+
+def optimizer_state_of(backend: str) -> OptimizerState:
+    return registry.part(backend, "optimizer_state")

@@ -1,0 +1,88 @@
+"""Brings a file's paths into line with a model's: `rename=`, wrappers, and Chainer's numbering."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from xbackend._params import names
+from xbackend._params.contents import Weights
+from xbackend.errors import StateError, UnsupportedTypeError
+
+
+class Renamer:
+    """`orders` gives, for a container, its members' names in the order that the file numbers."""
+
+    def __init__(
+        self,
+        source: Weights,
+        target: Weights,
+        rename: Mapping[str, str] | None,
+        orders: Mapping[str, list[str]],
+    ) -> None:
+        rename = {} if rename is None else rename
+        if not isinstance(rename, Mapping) or not all(
+            isinstance(each, str) for pair in rename.items() for each in pair
+        ):
+            raise UnsupportedTypeError(
+                f"rename is {rename!r}. Pass a dict from the file's prefixes to the model's, "
+                "such as {'enc': 'encoder'}."
+            )
+        self._rules = {_dotted(old): _dotted(new) for old, new in rename.items()}
+        self._source, self._orders = source, orders
+        self._used: set[str] = set()
+        self._matcher = names.NameMatcher(target.names, [self._moved(key) for key in source.names])
+
+    def _apply_rule(self, key: str) -> tuple[str, list[str]]:
+        """The renamed head of `key`, by the longest prefix that fits, and the rest."""
+        fitting = [
+            (old, each.removeprefix(old))
+            for each in (key, names.without_any_wrapper(key))
+            for old in self._rules
+            if not old or f"{each}.".startswith(f"{old}.")
+        ]
+        self._used.update(old for old, _ in fitting)
+        old, rest = min(fitting, key=lambda fit: len(fit[1]), default=(None, key))
+        return "" if old is None else self._rules[old], [part for part in rest.split(".") if part]
+
+    def _moved(self, key: str) -> str:
+        path, rest = self._apply_rule(key)
+        for part in rest:
+            order = self._orders.get(path, [])
+            if order and part.isdecimal():
+                # A number beyond the model's links must not land on one of them.
+                part = order[int(part)] if int(part) < len(order) else f"(link {part})"
+            path = names.join(path, part)
+        return path
+
+    def name(self, key: str) -> str:
+        return self._matcher.without_wrappers(self._moved(key))
+
+    def weights(self) -> tuple[Weights, dict[str, str]]:
+        """Return the source under its new names, and the file's key for each of them."""
+        source = self._source
+        keys: dict[str, str] = {}
+        for key in source.names:
+            if (first := keys.setdefault(name := self.name(key), key)) != key:
+                raise StateError(
+                    f"The state has {name} twice, as {first} and as {key}. "
+                    "Keep them apart with rename={...}."
+                )
+        if unused := [old for old in self._rules if old not in self._used]:
+            raise StateError(
+                f"rename: nothing in the file is under {unused[0]!r}. Its keys are the file's "
+                f"prefixes, whole components of names such as {names.listing(keys.values())}."
+            )
+        new = {key: name for name, key in keys.items()}
+        # Where two layers land on one path, the one that was moved there wins.
+        paths = sorted(source.layers, key=lambda path: self.name(path) != path)
+        renamed = dataclasses.replace(
+            source,
+            tensors={new[key]: stored for key, stored in source.tensors.items()},
+            layers={self.name(path): source.layers[path] for path in paths},
+            unshaped=[new[key] for key in source.unshaped],
+            objects={new[key]: value for key, value in source.objects.items()},
+        )
+        return renamed, keys
+
+
+def _dotted(prefix: str) -> str:
+    return prefix.replace("/", ".").strip(".")

@@ -1,0 +1,233 @@
+"""Plans the restoring of an optimizer and its scheduler. Planning changes nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xbackend._core import registry
+from xbackend._core.devices import CPU
+from xbackend._core.host import host_array
+from xbackend._params import capture, differences, names
+from xbackend._params.contents import Stored, is_stored
+from xbackend._params.layouts import Recipe
+from xbackend._params.loading import WeightsPlan
+from xbackend._params.protocols import models_of, optimizer_state_of
+from xbackend.errors import StateError
+
+WEIGHTS_ALONE = "To load the weights alone, call load(path, updater.model)."
+
+# The options of make_optimizer's algorithms. Each is off when it is absent.
+_PORTABLE_OPTIONS = (
+    *("lr", "weight_decay", "maximize", "eps"),
+    *("momentum", "dampening", "nesterov", "betas", "amsgrad", "rho"),
+)
+
+
+def _refusal(why: str) -> StateError:
+    return StateError(f"Cannot resume, and nothing has changed: {why} {WEIGHTS_ALONE}")
+
+
+def _title(optimizer: dict[str, Any], backend: str | None) -> str:
+    if optimizer["algorithm"]:
+        return repr(optimizer["algorithm"])
+    return f"{registry.FRAMEWORKS[backend or ''].title}'s own {optimizer['type']}"
+
+
+def _options_by_name(optimizer: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: group["options"] for group in optimizer["groups"] for name in group["parameters"]}
+
+
+def _plain(value: Any) -> Any:
+    """An option without arrays in it, such as a learning rate that is kept in a tensor."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if is_stored(value):
+        return value.read().tolist()
+    return host_array(value).tolist() if registry.array_backend(value) else value
+
+
+def _all_plain(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: _plain(value) for key, value in options.items()}
+
+
+class OptimizerPlan:
+    """`scheduled` names the options that a schedule sets, which are not reported as differing."""
+
+    def __init__(
+        self, saved: dict[str, Any], weights: WeightsPlan, optimizer: Any, scheduled: set[str]
+    ) -> None:
+        self._saved, self._weights, self._optimizer = saved, weights, optimizer
+        self._backend, self._crosses = weights.backend, weights.translation.crosses
+        self._part = optimizer_state_of(self._backend)
+        self._live = self._part.export(weights.model, optimizer)
+        self._check_algorithm()
+        self._saved_options, self._live_options = map(_options_by_name, (saved, self._live))
+        # The optimizer knows a tied parameter by one name, and the model may ask by another.
+        source, keys = weights.source, weights.keys
+        self._owners = {source.tensors.get(name, name): key for name, key in keys.items()}
+        self._owners |= {
+            source.tensors.get(name, name): key
+            for name, key in keys.items()
+            if key in saved["state"]
+        }
+        self._options: dict[str, dict[str, Any]] = {}
+        self._state: dict[str, dict[str, Any]] = {}
+        self._used: set[str] = set()
+        for name in self._live["state"]:
+            self._plan_parameter(name)
+        self._check_groups()
+        self._defaults = self._usable(saved["defaults"], self._live["defaults"])
+        self._own = None if self._crosses else capture.live_tree(saved["own"], self._backend)
+        self.differences = self._differences(scheduled)
+
+    def _check_algorithm(self) -> None:
+        saved, live = self._saved, self._live
+        same_type = saved["algorithm"] or (not self._crosses and saved["type"] == live["type"])
+        if saved["algorithm"] != live["algorithm"] or not same_type:
+            theirs = _title(saved, self._weights.source.backend)
+            fix = "Resume with the same optimizer."
+            if self._crosses and not saved["algorithm"]:
+                fix = "Only make_optimizer's algorithms cross backends, so resume on the file's."
+            raise _refusal(
+                f"the file's optimizer is {theirs}, and this one is {_title(live, self._backend)}. "
+                + fix
+            )
+
+    def _usable(self, saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+        if not self._crosses:
+            return capture.live_tree(saved, self._backend)
+        for key in _PORTABLE_OPTIONS:
+            if (key in saved) != (key in live) and _plain(saved.get(key) or live.get(key)):
+                raise _refusal(f"the optimizer's option {key} exists on only one of the backends.")
+        return {
+            key: _plain(saved[key]) for key in _PORTABLE_OPTIONS if key in saved and key in live
+        }
+
+    def _plan_parameter(self, name: str) -> None:
+        if (recipe := self._weights.translation.recipes.get(name)) is None:
+            return
+        try:
+            recipe = recipe.gradient()
+        except StateError as error:
+            raise _refusal(str(error)) from error
+        tensors = self._weights.source.tensors
+        keys = [self._owners[tensors.get(source, source)] for source in recipe.sources]
+        entries = [self._saved["state"][key] for key in keys if key in self._saved["state"]]
+        if not entries:
+            return
+        options = [_all_plain(self._saved_options.get(key, {})) for key in keys]
+        stages = {(entry["step"], *entry["slots"]) for entry in entries}
+        if len(stages) > 1 or any(each != options[0] for each in options):
+            raise _refusal(
+                f"{name} joins {names.listing(keys)}, which were not trained alike: some were "
+                "frozen, or had options of their own."
+            )
+        self._used.update(keys)
+        self._options[name] = self._usable(self._saved_options[keys[0]], self._live_options[name])
+        slots = {
+            slot: self._plan_slot(slot, [entry["slots"][slot] for entry in entries], recipe)
+            for slot, value in entries[0]["slots"].items()
+            if value is not None or not self._crosses
+        }
+        self._state[name] = {"step": entries[0]["step"], "slots": slots}
+
+    def _plan_slot(self, slot: str, values: list[Any], recipe: Recipe) -> Callable[[Any], Any]:
+        """Read a slot now. The result makes it for a parameter, which may have no dtype yet."""
+        weight: Stored | None = self._weights.source.tensors.get(recipe.sources[0])
+        first = values[0]
+        # Only a moment takes the parameter's dtype; a count must not become bfloat16.
+        is_moment = (
+            is_stored(first)
+            and weight is not None
+            and first.dtype == weight.dtype
+            and (first.shape or not weight.shape)
+            and slot != "step"
+        )
+        if not self._crosses and not is_moment:
+            kept = capture.live_tree(first, self._backend)
+            return lambda parameter: kept
+        moment = np.require(
+            recipe.build(*(value.read() for value in values)), requirements=["C", "W"]
+        )
+        if not self._crosses and not first.native:
+            return lambda parameter: moment.astype(self._dtype(parameter), copy=False)
+        arrays = registry.arrays(self._backend)
+        return lambda parameter: arrays.convert(moment, CPU, self._dtype(parameter))
+
+    def _dtype(self, parameter: Any) -> str | None:
+        return models_of(self._backend).dtype_of(parameter)
+
+    def _check_groups(self) -> None:
+        for group in self._live["groups"] if self._part.GROUPS_SHARE_OPTIONS else []:
+            members = [name for name in group["parameters"] if name in self._options]
+            options = [_all_plain(self._options[name]) for name in members]
+            for name, each in zip(members, options, strict=True):
+                if each != options[0]:
+                    raise _refusal(
+                        f"{members[0]} and {name} share a parameter group here, but have "
+                        "different options in the file. Build the optimizer with the same groups."
+                    )
+
+    def _differences(self, scheduled: set[str]) -> list[str]:
+        found = []
+        for name, options in self._options.items():
+            live = {k: v for k, v in self._live_options[name].items() if k not in scheduled}
+            found += differences.of_settings("optimizer", _all_plain(live), _all_plain(options))
+        found = [f"{line}, whose value is used" for line in dict.fromkeys(found)]
+        if fresh := [name for name in self._live["state"] if name not in self._state]:
+            found.append(f"optimizer: the file has no state for {names.listing(fresh)}")
+        # Of an LSTM cell's two biases, one gives the moments for both.
+        used = self._used.union(*map(self._weights.file_keys, self._state))
+        state = self._saved["state"]
+        if dropped := [key for key in state if state[key]["slots"] and key not in used]:
+            found.append(
+                f"optimizer: it does not train {names.listing(dropped)}, as the file's did"
+            )
+        return found
+
+    def apply(self) -> None:
+        """Call this after the weights are in, since that shapes lazy parameters."""
+        parameters = models_of(self._backend).parameters(self._weights.model)
+        state = {
+            name: {
+                "step": entry["step"],
+                "slots": {slot: make(parameters[name]) for slot, make in entry["slots"].items()},
+            }
+            for name, entry in self._state.items()
+        }
+        self._part.restore(
+            self._weights.model,
+            self._optimizer,
+            defaults=self._defaults,
+            options=self._options,
+            state=state,
+            own=self._own,
+        )
+
+
+def plan_scheduler(
+    saved: dict[str, Any] | None, weights: WeightsPlan, scheduler: Any
+) -> tuple[Callable[[], None], list[str]]:
+    """Return what restores the scheduler, and the settings of it that differ."""
+    if saved is None and scheduler is None:
+        return lambda: None, []
+    part = optimizer_state_of(weights.backend)
+    live = None if scheduler is None else part.export_scheduler(scheduler)
+    theirs, ours = (each["type"] if each else "none" for each in (saved, live))
+    if weights.translation.crosses:
+        raise _refusal(
+            f"a framework's own scheduler cannot cross backends (the file has {theirs}, this "
+            f"Updater has {ours}); a schedule that is a function of the step can."
+        )
+    if saved is None or live is None or theirs != ours:
+        raise _refusal(
+            f"the file's scheduler is {theirs}, and this one is {ours}. Resume with the same one."
+        )
+    state = capture.live_tree(saved["state"], weights.backend)
+    settings = {key: live["state"][key] for key in live["settings"]}
+    found = differences.of_settings("scheduler", _all_plain(settings), _all_plain(state))
+    return (
+        lambda: part.restore_scheduler(scheduler, state),
+        [f"{line}, whose value is used" for line in found],
+    )
