@@ -58,11 +58,16 @@ class Monitor:
     def begin(self, label: str) -> None:
         """Collectives that follow one another before `end` count as one wait."""
         if self._wait is None:
-            self._count += 1
-            self._wait = _Wait(self._count, label, time.monotonic())
+            self._wait = _Wait(self._count + 1, label, time.monotonic())
+
+    def pause(self) -> None:
+        """Work alone for a while. The next `begin` has the same number."""
+        self._wait = None
 
     def end(self) -> None:
-        self._wait = None
+        if self._wait is not None:
+            self._count += 1
+            self._wait = None
 
     def stop(self) -> None:
         self._stopped.set()

@@ -33,7 +33,7 @@ class Peers:
         if waiting:
             self.monitor.begin(label)
         else:
-            self.monitor.end()
+            self.monitor.pause()
 
     @contextlib.contextmanager
     def guarded(self, label: str) -> Iterator[None]:

@@ -1,0 +1,35 @@
+"""The encoder in PyTorch."""
+
+import torch
+from torch import nn
+
+import xbackend as xb
+
+
+class Block(nn.Module):
+    def __init__(self, channels: int, dilation: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv1d(channels, channels, 5, padding=2 * dilation, dilation=dilation)
+        self.norm = nn.LayerNorm(channels, eps=1e-5)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden + torch.relu(self.norm(self.conv(hidden.transpose(1, 2)).transpose(1, 2)))
+
+
+class Encoder(nn.Module):
+    def __init__(self, bins: int, labels: int, channels: int, dilations: tuple[int, ...]) -> None:
+        super().__init__()
+        self.subsample = nn.Conv1d(bins, channels, 5, stride=3, padding=2)
+        self.blocks = nn.ModuleList(Block(channels, dilation) for dilation in dilations)
+        self.output = nn.Linear(channels, labels)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """(B, T, bins) features to (B, T / 3, labels) logits, and their lengths."""
+        hidden = torch.relu(self.subsample(x.transpose(1, 2))).transpose(1, 2)
+        lengths = (lengths + 2) // 3
+        # Without the mask, an utterance's result would depend on how far it was padded.
+        real = torch.arange(hidden.shape[1]) < lengths[:, None]
+        mask = xb.asarray(real[..., None], like=hidden, dtype=hidden.dtype)
+        for block in self.blocks:
+            hidden = block(hidden * mask)
+        return self.output(hidden), lengths

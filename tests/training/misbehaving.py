@@ -1,0 +1,78 @@
+"""A script whose last rank misbehaves as told: misbehaving.py FOLDER BACKEND DEVICES HOW."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import toys
+
+import xbackend as xb
+
+DATA = toys.examples(8)
+
+
+def misbehave(world, how):
+    if how == "raise":
+        raise KeyError("no such utterance")
+    if how == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "stick":
+        time.sleep(600)
+    if how == "barrier":
+        world.barrier()
+    if how == "sigterm":
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main(world, folder, how):
+    updater = toys.updater(world)
+    last = world.rank == world.size - 1
+    try:
+        while True:
+            step = updater.update(DATA)
+            if step.step == 3:
+                (folder / f"partial{world.rank}").write_text(str(os.getpid()))
+                (folder / f"partial{world.rank}").rename(folder / f"pid{world.rank}")
+                world.barrier()
+                if how == "finish" or (how == "return" and last):
+                    break
+                if how == "sleep":
+                    time.sleep(600)
+                if last:
+                    misbehave(world, how)
+            if step.stop_requested and how != "ignore":
+                break
+    finally:
+        (folder / f"unwound{world.rank}").touch()
+    facts = {
+        "rank": world.rank,
+        "replicas": world.replicas,
+        "step": step.step,
+        "threads": os.environ.get("OMP_NUM_THREADS"),
+        "weight": toys.state(updater.model)["first.weight"].tolist(),
+    }
+    (folder / f"facts{world.rank}").write_text(json.dumps(facts))
+    if how == "finish" and world.is_main:
+        time.sleep(float(os.environ.get("LINGER", 0)))
+    return f"result of rank {world.rank}"
+
+
+if __name__ == "__main__":
+    folder, backend, devices, how = sys.argv[1:]
+    timeout, grace = float(os.environ.get("TIMEOUT", 100)), float(os.environ.get("GRACE", 25))
+    try:
+        for _ in range(int(os.environ.get("LAUNCHES", 1))):
+            result = xb.launch(
+                main,
+                args=(Path(folder), how),
+                backend=backend,
+                devices=devices,
+                timeout=timeout,
+                grace=grace,
+            )
+            print(result, flush=True)
+    except xb.XBackendError as error:
+        sys.exit(f"caught: {error}")

@@ -1,0 +1,157 @@
+import itertools
+import threading
+
+import pytest
+import toys
+from hypothesis import given
+from hypothesis import strategies as st
+
+import xbackend as xb
+
+
+@given(
+    lengths=st.lists(st.integers(0, 50), min_size=1, max_size=40),
+    batch_size=st.none() | st.integers(1, 9),
+    max_frames=st.integers(1, 200),
+    shuffle=st.booleans(),
+)
+def test_an_epoch_holds_each_example_once_within_the_limits(
+    lengths, batch_size, max_frames, shuffle
+):
+    batches = xb.Batches(
+        range(len(lengths)),
+        batch_size=batch_size,
+        max_frames=max_frames,
+        length=lengths.__getitem__,
+        shuffle=shuffle,
+    )
+    epoch = list(batches)
+    assert (len(epoch), batches.epoch) == (len(batches), 1)
+    assert sorted(itertools.chain(*epoch)) == list(range(len(lengths)))
+    spans = sorted(sorted(lengths[index] for index in batch) for batch in epoch)
+    for span in spans:
+        assert len(span) <= (batch_size or 40)
+        assert len(span) == 1 or len(span) * span[-1] <= max_frames
+    assert all(shorter[-1] <= longer[0] for shorter, longer in itertools.pairwise(spans))
+
+
+def test_batches_are_as_full_as_the_budget_allows():
+    words = ["a" * length for length in (9, 1, 3, 2, 30, 4)]
+    sizes = [list(map(len, batch)) for batch in xb.Batches(words, max_frames=9, length=len)]
+    assert sizes == [[1, 2, 3], [4], [9], [30]]
+    assert list(xb.Batches(["ab", "de"] * 2, batch_size=3)) == [["ab", "de", "ab"], ["de"]]
+
+
+@pytest.mark.parametrize("length", [None, int])
+def test_the_order_follows_the_seed_and_the_epoch(length):
+    def make(seed):
+        return xb.Batches(range(40), batch_size=3, length=length, shuffle=True, seed=seed)
+
+    batches, later = make(1), make(1)
+    first, second = list(batches), list(batches)
+    later.epoch = 1
+    assert first != second == list(later)
+    assert first == list(make(1)) != list(make(2))
+
+
+def test_iterating_again_finishes_the_epoch():
+    batches = xb.Batches(range(6), batch_size=2)
+    assert next(iter(batches)) == [0, 1]
+    assert batches.epoch == 0
+    assert list(batches) == [[2, 3], [4, 5]]
+    assert batches.epoch == 1
+
+
+@pytest.mark.parametrize(
+    ("examples", "options", "words"),
+    [
+        ([], {"batch_size": 1}, "no examples"),
+        ({1, 2}, {"batch_size": 1}, "same order"),
+        ([1], {}, "needs a size"),
+        ([1], {"batch_size": 0}, "1 or more"),
+        ([1], {"batch_size": 1.5}, "whole number"),
+        ([1], {"max_frames": 5}, "needs lengths"),
+        ([1], {"batch_size": 1, "length": [1, 2]}, "for 1 examples"),
+        ([1, -1], {"batch_size": 1, "length": int}, "example 1 is -1"),
+        ([1], {"batch_size": 1, "seed": -1}, "seed is -1"),
+    ],
+)
+def test_bad_arguments(examples, options, words):
+    with pytest.raises(ValueError, match=words):
+        xb.Batches(examples, **options)
+
+
+class Corpus:
+    def __init__(self):
+        self.data, self.fetched = toys.examples(10), []
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        self.fetched.append(index)
+        return self.data[index]
+
+
+def fetch_and_train(world, prefetch):
+    corpus = Corpus()
+    updater = toys.updater(world)
+    batches = xb.Batches(corpus, batch_size=2, shuffle=True)
+    weights = [step.weight for step in updater.run(batches, accum_grad=2, prefetch=prefetch)]
+    return weights, corpus.fetched, toys.state(updater.model), batches.epoch
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_each_rank_loads_only_its_share(pair, prefetch):
+    _, _, expected, _ = fetch_and_train(toys.alone(pair.backend), False)
+    results = pair(fetch_and_train, prefetch)
+    assert sorted(index for _, fetched, _, _ in results for index in fetched) == list(range(10))
+    for weights, _, state, epoch in results:
+        assert (weights, epoch) == ([4, 4, 2], 1)
+        toys.assert_same(state, expected, 1e-12)
+
+
+def test_prefetch_works_ahead_but_the_position_counts_only_steps_taken(backend):
+    second_is_ready, collated = threading.Event(), []
+
+    def collate(ids):
+        collated.append(ids)
+        if ids == [2, 3]:
+            second_is_ready.set()
+        return toys.collate(toys.examples(2))
+
+    updater = toys.updater(toys.alone(backend), collate=collate)
+    batches = xb.Batches(range(8), batch_size=2)
+    for _ in updater.run(batches, prefetch=True):
+        assert second_is_ready.wait(30)
+        break
+    assert collated == [[0, 1], [2, 3]]
+    assert list(batches) == [[2, 3], [4, 5], [6, 7]]
+    assert not [each for each in threading.enumerate() if "prefetch" in each.name]
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_failed_step_does_not_use_up_its_batch(backend, prefetch):
+    def collate(ids):
+        if 2 in ids:
+            raise OSError("unreadable")
+        return toys.collate(toys.examples(2))
+
+    batches = xb.Batches(range(6), batch_size=2)
+    with pytest.raises(OSError, match="unreadable"):
+        list(toys.updater(toys.alone(backend), collate=collate).run(batches, prefetch=prefetch))
+    assert list(batches) == [[2, 3], [4, 5]]
+
+
+def test_a_load_in_the_loop_takes_the_run_back(backend, tmp_path):
+    updater = toys.updater(toys.alone(backend))
+    batches = xb.Batches(toys.examples(8), batch_size=2, shuffle=True)
+    steps = []
+    for step in updater.run(batches, prefetch=True):
+        steps.append((step.step, step.loss))
+        if len(steps) == 1:
+            xb.save(tmp_path / "saved", updater, batches=batches)
+        if len(steps) == 3:
+            xb.load(tmp_path / "saved", updater, batches=batches)
+    assert [number for number, _ in steps] == [1, 2, 3, 2, 3, 4]
+    assert steps[1:3] == steps[3:5]

@@ -1,0 +1,271 @@
+"""The Updater's arguments, and what it takes from each framework."""
+
+import gc
+import math
+import weakref
+
+import numpy as np
+import pytest
+import toys
+
+import xbackend as xb
+
+DATA = toys.examples(8)
+SINGLES = toys.examples(8, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"name": "rmsprop"}, "sgd, adam, adamw, adadelta"),
+        ({"options": {"alpha": 1}}, "no option alpha"),
+        ({"options": {"lr": -1}}, "lr is -1"),
+        ({"options": {"lr": "1e-3"}}, "lr is '1e-3'"),
+        ({"options": {"nesterov": True}}, "needs a momentum"),
+        ({"name": "adam", "options": {"betas": (0.9, 1)}}, "betas"),
+        ({"clip_norm": 0}, "positive number, or None"),
+        ({"precision": "half"}, "'bfloat16'"),
+        ({"nonfinite": "ignore"}, "'raise'"),
+        ({"schedule": 0.1}, "Pass a function"),
+        ({"schedule": lambda step: None}, r"schedule\(1\) returned None"),
+        ({"loss_fn": None}, "Pass a function"),
+        ({"loss_fn": lambda model, batch: model.errors(batch)}, r"shape \(8,\)"),
+        ({"loss_fn": lambda model, batch: 1.0}, "no gradient"),
+        ({"loss_fn": lambda model, batch: None}, "NoneType"),
+        ({"loss_fn": lambda model, batch: (model(batch), {})}, "a tuple"),
+        ({"loss_fn": lambda model, batch: (model(batch), 8, {})}, "stats are a int"),
+        ({"loss_fn": lambda model, batch: xb.Loss(model(batch), -1)}, "weight is -1"),
+        ({"loss_fn": lambda model, batch: xb.Loss(model(batch), stats=batch)}, r"stats\['x'\]"),
+    ],
+)
+def test_a_mistake_gets_a_clear_error(backend, options, words):
+    with pytest.raises(xb.XBackendError, match=words):
+        toys.updater(toys.alone(backend), **options).update(DATA)
+
+
+def test_mistaken_batches_and_optimizers(backend):
+    updater = toys.updater(toys.alone(backend))
+    with pytest.raises(TypeError, match="list of examples, but this one is a dict"):
+        updater.update(toys.collate(DATA))
+    with pytest.raises(ValueError, match="no batch"):
+        updater.update()
+    with pytest.raises(ValueError, match="accum_grad is 0"):
+        updater.run([DATA], accum_grad=0)
+    with pytest.raises(ValueError, match="not in the model"):
+        xb.Updater(toys.model(backend), updater.optimizer, toys.loss_fn)
+    with pytest.raises(TypeError, match="make_optimizer"):
+        xb.Updater(updater.model, "adam", toys.loss_fn)
+    other = "chainer" if backend == "pytorch" else "pytorch"
+    with pytest.raises(ValueError, match=f"backend='{other}'"):
+        xb.Updater(updater.model, updater.optimizer, toys.loss_fn, world=toys.alone(other))
+
+
+def test_a_step_that_trains_nothing_warns(backend):
+    updater = toys.updater(toys.alone(backend))
+    xb.freeze(updater.model, "")
+    with pytest.warns(UserWarning, match="No parameter got a gradient"):
+        updater.update(DATA)
+
+
+def test_an_error_in_loss_fn_leaves_the_model_as_it_was(backend):
+    def loss_fn(model, batch):
+        toys.square_loss(model, batch)
+        raise ZeroDivisionError
+
+    model = toys.layers(backend, "linear", "norm")
+    before = toys.state(model)
+    with pytest.raises(ZeroDivisionError):
+        toys.updater(toys.alone(backend), loss_fn=loss_fn, made=model).update(SINGLES)
+    toys.assert_same(toys.state(model), before)
+
+
+def test_nothing_of_a_batch_outlives_its_step(backend):
+    alive = []
+
+    def collate(share):
+        batch = toys.collate(share)
+        alive.append(weakref.ref(batch["x"]))
+        return batch
+
+    updater = toys.updater(toys.alone(backend), collate=collate)
+    steps = list(updater.run([DATA] * 3))
+    gc.collect()
+    assert len(steps) == 3
+    assert [reference() for reference in alive] == [None] * 3
+
+
+def test_noam_rises_and_then_falls():
+    schedule = xb.noam(256, 100, factor=2)
+    assert [schedule(step) for step in (0, 50, 100, 400)] == pytest.approx(
+        [0, 1 / 160, 1 / 80, 1 / 160]
+    )
+    with pytest.raises(ValueError, match="warmup_steps is 0"):
+        xb.noam(256, 0)
+
+
+def native(world):
+    """A native optimizer and scheduler, with a skipped step on the way."""
+    model = toys.model(world.backend, lazy=False)
+    if world.backend == "pytorch":
+        from torch import optim
+
+        optimizer = optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1)
+        schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    else:
+        import chainer
+
+        optimizer = chainer.optimizers.SGD(lr=0.1).setup(model)
+        optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(0.1))
+        schedule = chainer.training.extensions.ExponentialShift("lr", 0.5)
+    updater = xb.Updater(model, optimizer, toys.loss_fn, collate=toys.collate, schedule=schedule)
+    bad = [{**DATA[0], "y": np.array([math.nan])}]
+    return [step.lr for step in updater.run([DATA, bad, DATA[:4], DATA])], toys.state(model)
+
+
+def test_native_optimizers_and_schedulers(pair):
+    expected = toys.updater(
+        toys.alone(pair.backend), options={"weight_decay": 0.1}, schedule=lambda step: 0.2 / 2**step
+    )
+    list(expected.run([DATA, DATA[:4], DATA]))
+    for rates, state in pair(native):
+        assert rates == [0.1, 0.05, 0.05, 0.025]
+        toys.assert_same(state, toys.state(expected.model), 1e-12)
+        np.testing.assert_array_equal(state["unused.weight"], toys.first_weights()["unused.weight"])
+
+
+@pytest.mark.chainer
+def test_a_schedule_sets_the_alpha_of_chainers_adam():
+    import chainer
+
+    model = toys.model("chainer")
+    optimizer = chainer.optimizers.Adam().setup(model)
+    xb.Updater(
+        model, optimizer, toys.loss_fn, collate=toys.collate, schedule=lambda _: 0.25
+    ).update(DATA)
+    assert optimizer.alpha == 0.25
+    with pytest.raises(ValueError, match="AdaDelta has no learning rate"):
+        xb.Updater(model, chainer.optimizers.AdaDelta().setup(model), print, schedule=abs)
+
+
+@pytest.mark.chainer
+def test_chainer_replicas_run_in_a_parallel_updater_and_share_no_gradient_memory():
+    import chainer
+
+    model = chainer.Link()
+    with model.init_scope():
+        model.a, model.b = chainer.Parameter(np.ones(2)), chainer.Parameter(np.ones(2))
+    world = xb.World("chainer", (xb.device("cpu"),) * 2)
+    seen = []
+
+    def loss_fn(replica, batch):
+        seen.append(replica)
+        return chainer.functions.sum(replica.a + replica.b)  # one array is both gradients
+
+    updater = xb.Updater(model, xb.make_optimizer(model, "sgd", lr=0.5), loss_fn, world=world)
+    updater.update([0, 1, 2])
+    assert isinstance(updater._engine._parallel, chainer.training.ParallelUpdater)
+    assert seen[0] is model and seen[1] is not model
+    assert model.a.array.tolist() == model.b.array.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.chainer
+def test_chainer_refuses_mixed_precision():
+    with pytest.raises(ValueError, match="Chainer does not have"):
+        toys.updater(toys.alone("chainer"), precision="float16")
+
+
+@pytest.mark.pytorch
+def test_a_schedule_keeps_the_ratios_of_parameter_groups():
+    import torch
+
+    model = toys.model("pytorch", lazy=False)
+    groups = [{"params": model.first.parameters()}, {"params": model.head.parameters(), "lr": 4.0}]
+    optimizer = torch.optim.SGD(groups, lr=2.0)
+    xb.Updater(
+        model, optimizer, toys.loss_fn, collate=toys.collate, schedule=lambda _: 0.25
+    ).update(DATA)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.25, 0.5]
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    with pytest.raises(ValueError, match="follows a metric"):
+        xb.Updater(model, optimizer, toys.loss_fn, schedule=plateau)
+
+
+def in_precision(world, precision, size):
+    dtypes = set()
+
+    def loss_fn(model, batch):
+        output = model(batch["x"])
+        dtypes.add(str(output.dtype))
+        return ((output.float() - batch["y"]) ** 2).mean() * size
+
+    xb.seed(0)
+    model = toys.layers("pytorch", "linear", "linear")
+    updater = toys.updater(world, loss_fn=loss_fn, made=model, precision=precision, max_nonfinite=2)
+    skips = 0
+    while updater.update(SINGLES).skipped:
+        skips += 1
+    return dtypes, skips, model[0].weight.grad.numpy() / size
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize(
+    ("precision", "size", "tolerance"),
+    [("bfloat16", 1, 3e-2), ("float16", 1, 3e-3), ("float16", 1e-7, 3e-3), ("float16", 1e4, 3e-3)],
+)
+def test_mixed_precision_scales_the_loss_as_it_needs(open_job, precision, size, tolerance):
+    _, _, expected = in_precision(toys.alone("pytorch"), "float32", 1)
+    for dtypes, skips, gradient in open_job("pytorch", 2)(in_precision, precision, size):
+        assert dtypes == {f"torch.{precision}"}
+        assert skips > 2 if size > 1 else skips == 0
+        assert np.linalg.norm(gradient - expected) < tolerance * np.linalg.norm(expected)
+
+
+def unusual_graph(world, kind):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(5, 3, sparse=kind == "sparse"),
+        torch.nn.Linear(3, 3),
+        torch.nn.Linear(3, 1),
+    ).double()
+
+    def loss_fn(model, ids):
+        hidden = xb.unwrap(model)[0](ids)
+        middle, last = xb.unwrap(model)[1:]
+        reentrant = kind == "reentrant"
+        return last(checkpoint(middle, hidden, use_reentrant=reentrant)).square().mean()
+
+    given = torch.nn.DataParallel(model) if kind == "wrapped" else model
+    updater = toys.updater(world, loss_fn=loss_fn, collate=np.array, made=given, clip_norm=0.5)
+    list(updater.run([[0, 1, 1], [2], [3, 4], [1], [0, 2, 4]], accum_grad=1 + (kind == "wrapped")))
+    return toys.state(model)
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("kind", ["sparse", "reentrant", "wrapped"])
+def test_sparse_gradients_checkpointing_and_wrappers(open_job, kind):
+    expected = unusual_graph(toys.alone("pytorch"), "wrapped" if kind == "wrapped" else "plain")
+    for state in open_job("pytorch", 2)(unusual_graph, kind):
+        toys.assert_same(state, expected, 1e-12)
+
+
+def count_collectives(world, kinds):
+    import torch
+
+    model = toys.layers("pytorch", *kinds)
+    updater = toys.updater(world, loss_fn=toys.square_loss, made=model)
+    list(updater.run([SINGLES] * 3))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        updater.update(SINGLES, SINGLES, SINGLES)
+    names = [event.name for event in profile.events()]
+    assert "DistributedDataParallel.forward" in names
+    return sorted(name for name in names if name.startswith("gloo:"))
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize(("kinds", "reductions"), [(["linear"], 1), (["linear", "norm"], 2)])
+def test_a_step_has_one_small_collective_beyond_gradients_and_buffers(open_job, kinds, reductions):
+    for collectives in open_job("pytorch", 2)(count_collectives, kinds):
+        assert collectives == ["gloo:all_gather"] + ["gloo:all_reduce"] * reductions
