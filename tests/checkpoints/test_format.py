@@ -212,6 +212,17 @@ def test_extra_comes_back_or_is_refused_before_anything_is_written(backend, path
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.pytorch
+def test_extra_holds_the_state_of_a_scheduler_that_the_script_steps(path):
+    import torch
+
+    model = linear("pytorch")
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD(model.parameters()))
+    scheduler.step(np.float32(2))
+    xb.save(path, model, extra=scheduler.state_dict())
+    assert xb.load(path, model).extra == scheduler.state_dict()
+
+
 KEYS = st.sampled_from(["$", "value"]) | st.text(max_size=3) | st.integers() | st.tuples(st.none())
 TREES = st.recursive(
     st.none()

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from checkpoints import sample_models
+from checkpoints.sample_models import batch_norm, container
 
 import xbackend as xb
 from xbackend.errors import StateError, UnsupportedTypeError
@@ -9,41 +11,8 @@ from xbackend.errors import StateError, UnsupportedTypeError
 SPELLING = {"pytorch": ("weight", "bias"), "chainer": ("W", "b")}
 
 
-def container(backend, **children):
-    if backend == "pytorch":
-        import torch
-
-        model = torch.nn.Module()
-        for name, child in children.items():
-            setattr(model, name, child)
-        return model
-    import chainer
-
-    model = chainer.Chain()
-    with model.init_scope():
-        for name, child in children.items():
-            setattr(model, name, child)
-    return model
-
-
-def linear(backend, inputs=2, outputs=3):
-    if backend == "pytorch":
-        import torch
-
-        return torch.nn.Linear(inputs, outputs) if inputs else torch.nn.LazyLinear(outputs)
-    import chainer
-
-    return chainer.links.Linear(inputs, outputs)
-
-
-def batch_norm(backend):
-    if backend == "pytorch":
-        import torch
-
-        return torch.nn.BatchNorm1d(3)
-    import chainer
-
-    return chainer.links.BatchNormalization(3)
+def linear(backend, inputs=2):
+    return sample_models.linear(backend, inputs, 3)
 
 
 def stack(backend, count):
