@@ -113,7 +113,13 @@ def optax_jitted(batch):
 
 
 def softmax_alone(batch):
+    """Into memory that is already there, so that no page fault raises the floor."""
     import torch
 
     logits = torch.tensor(batch.logits)
-    return lambda: logits.softmax(2)
+    probabilities = torch.empty_like(logits)
+    return lambda: torch.softmax(logits, 2, out=probabilities)
+
+
+def xbackend_alignment(batch):
+    return lambda: xb.ctc_align(batch.logits, *batch.rest)

@@ -16,9 +16,9 @@ def check_dtype(dtype: Any) -> None:
 
 def best_classes(logits: Array) -> tuple[HostArray, HostArray]:
     check_dtype(logits.dtype)
-    classes = logits.argmax(axis=2)  # the first NaN, where there is one
     if isinstance(logits, np.ndarray):
-        peaks = np.take_along_axis(logits, classes[..., None], axis=2)[..., 0]
-    else:
-        peaks = logits.max(axis=2)
-    return cupy_arrays.to_numpy(classes), cupy_arrays.to_numpy(peaks)
+        classes = logits.argmax(axis=2)  # the first NaN, where there is one
+        return classes, np.take_along_axis(logits, classes[..., None], axis=2)[..., 0]
+    with cupy_arrays.on_device_of(logits):
+        classes, peaks = logits.argmax(axis=2), logits.max(axis=2)
+        return cupy_arrays.to_numpy(classes), cupy_arrays.to_numpy(peaks)

@@ -1,9 +1,11 @@
-"""Refuses a problem that cannot fit, before the system would kill the process for it."""
+"""Memory for large problems. One that cannot fit is refused before the system kills for it."""
 
 import contextlib
 import math
+import mmap
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,11 @@ from xbackend._core.protocols import HostArray
 from xbackend.errors import TooLargeError
 
 UNCHECKED_BYTES = 256 << 20  # below this, asking the system costs more than it protects
+
+# malloc returns a block this large to the system, and clearing new pages for the next gradient
+# takes half as long as computing it. So the last such block is kept.
+_RECYCLED_BYTES = 32 << 20
+_spare: list[mmap.mmap] = []
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -78,8 +85,43 @@ def claim(needed: int, purpose: str) -> Iterator[None]:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-    needed = math.prod(shape) * dtype.itemsize
-    if needed <= UNCHECKED_BYTES:
+    """An array with arbitrary contents, which may change until they are written."""
+    count = math.prod(shape)
+    needed = count * dtype.itemsize
+    if needed < _RECYCLED_BYTES:
         return np.empty(shape, dtype)
-    with claim(needed, f"an array of shape {shape}"):
-        return np.empty(shape, dtype)
+    block = _take_spare(needed)
+    if block is None:
+        with claim(needed, f"an array of shape {shape}"):
+            if sys.platform != "linux":
+                return np.empty(shape, dtype)
+            block = _new_block(needed)
+    flat = np.frombuffer(block, dtype, count)  # every view of it keeps it alive
+    weakref.finalize(flat, _keep_spare, block).atexit = False
+    return flat.reshape(shape)
+
+
+def _new_block(size: int) -> mmap.mmap:
+    try:
+        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError from error
+    _advise(block, "MADV_HUGEPAGE")
+    return block
+
+
+def _advise(block: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # a hint that some systems lack
+        block.madvise(getattr(mmap, advice))
+
+
+def _take_spare(size: int) -> mmap.mmap | None:
+    with contextlib.suppress(IndexError):
+        if len(block := _spare.pop()) >= size:
+            return block
+    return None
+
+
+def _keep_spare(block: mmap.mmap) -> None:
+    _advise(block, "MADV_FREE")  # the system takes the pages back if it needs them
+    _spare[:] = [block]

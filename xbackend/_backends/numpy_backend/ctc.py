@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from xbackend._core import registry
+from xbackend._core import cupy_arrays, registry
 from xbackend._core.protocols import Array
 from xbackend._kernels import bare_arrays, cpu
 from xbackend._kernels.objective import DeviceLoss, HostLoss, Objective, Request
@@ -23,4 +23,5 @@ def loss(logits: Array, request: Request) -> Array:
     objective = Objective.of(logits.shape, request)
     if isinstance(logits, np.ndarray):
         return HostLoss(objective).forward(cpu.widened(logits), False)
-    return DeviceLoss(objective, registry.part("cupy", "ctc_gpu")).forward(logits, False)
+    with cupy_arrays.on_device_of(logits):
+        return DeviceLoss(objective, registry.part("cupy", "ctc_gpu")).forward(logits, False)

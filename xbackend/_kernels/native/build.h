@@ -14,13 +14,6 @@
 
 #include "kernel.h"
 
-#ifndef XB_RECORD_BYTES
-#define XB_RECORD_BYTES (256 << 10)
-#endif
-#ifndef XB_SEGMENT
-#define XB_SEGMENT 32
-#endif
-
 #define XB_PRAGMA_TEXT(text) _Pragma(#text)
 #define XB_PRAGMA(text) XB_PRAGMA_TEXT(text)
 #if defined(XB_TARGET) && defined(__clang__)

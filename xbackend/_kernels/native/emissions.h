@@ -72,11 +72,18 @@ class Emissions {
       }
       const Exp exp(normalizer.shift);
       Real sum = {}, least = N::all(1);
-      for (int u = 0; u < count; ++u) {
-        const Real term = exp(scores_[u]);
-        table[u] = term;
-        sum += term;
-        least = N::min(term, least);
+      const Real* const scores = scores_;
+      int u = 0;
+      for (; u + 4 <= count; u += 4) {
+        Real x[] = {scores[u], scores[u + 1], scores[u + 2], scores[u + 3]};
+        exp.apply(x);
+        XB_UNROLL for (int i = 0; i < 4; ++i) table[u + i] = x[i];
+        sum += (x[0] + x[1]) + (x[2] + x[3]);
+        least = N::min(N::min(N::min(x[0], x[1]), N::min(x[2], x[3])), least);
+      }
+      for (; u < count; ++u) {
+        sum += table[u] = exp(scores[u]);
+        least = N::min(table[u], least);
       }
       if (columns_.dense) normalizer.total = sum;
       const Real total = normalizer.total;
@@ -84,7 +91,7 @@ class Emissions {
       if (N::any(least < N::max(total, N::all(1)) * kSmallest)) {
         tabulate_with_exponents(place, normalizer);
       } else {
-        for (int u = 0; u < count; ++u) table[u] /= total;
+        for (u = 0; u < count; ++u) table[u] /= total;
       }
     }
     if (frames < W) fill_spare_lanes(place, frames);
@@ -99,13 +106,11 @@ class Emissions {
 
   // Writes the gradient of a chunk from each column's posterior, and clears the posteriors.
   void write_gradient(int chunk, Real* posteriors) {
-    if (frames_in(chunk) == 0) {
-      for (int u = 0; u < columns_.count; ++u) posteriors[u] = Real{};
-    } else if (columns_.dense) {
-      write_all_classes(chunk, posteriors);
-    } else {
-      subtract_from_rows(chunk, posteriors);
+    if (frames_in(chunk) > 0) {
+      if (columns_.dense) write_all_classes(chunk, posteriors);
+      else subtract_from_rows(chunk, posteriors);
     }
+    __builtin_memset(posteriors, 0, columns_.count * sizeof(Real));
   }
 
   // A bound on the log-probability of every finite logit that was too low and counted as -inf.
@@ -124,6 +129,8 @@ class Emissions {
 
   XB_INLINE int frames_in(int chunk) const { return smaller(W, frames_ - chunk * W); }
 
+  static XB_INLINE Int spare_lanes(int frames) { return N::indices() >= R(frames); }
+
   XB_INLINE const R* logits(int frame) const {
     return reinterpret_cast<const R*>(logits_ + frame * logits_step_);
   }
@@ -138,15 +145,13 @@ class Emissions {
 
   // Leaves weight * softmax in the gradient.
   bool normalize_rows(int chunk) {
-    using Row = RowSoftmax<R>;
     Normalizer& normalizer = normalizers_[chunk];
     R total = 1;
     for (int f = 0, frame = chunk * W; f < W; ++f, ++frame) {
-      if (frame < frames_ && gradient_) {
-        total = Row::template shifted_total<true>(logits(frame), classes_, shift_, gradient(frame));
-        Row::scale(gradient(frame), classes_, weight_ / total);
-      } else if (frame < frames_) {
-        total = Row::template shifted_total<false>(logits(frame), classes_, shift_, nullptr);
+      if (frame < frames_) {
+        R* const terms = gradient_ ? gradient(frame) : nullptr;
+        total = RowSoftmax<R>::shifted_total({logits(frame), terms, logits_step_, gradient_step_}, classes_, shift_);
+        if (terms) RowSoftmax<R>::scale(terms, classes_, weight_ / total);
       }
       if (total != total) return false;
       normalizer.shift[f] = shift_;
@@ -171,16 +176,20 @@ class Emissions {
   bool read_all_classes(int chunk, Real& shift) {
     const R* rows[W];
     find_rows(chunk, rows);
+    const ptrdiff_t classes = classes_, ahead = W * logits_step_;
+    Real* const scores = scores_;
     Real peak = N::all(-RowSoftmax<R>::kInfinity);
-    for (int next = 0; next < classes_; next += W) {
-      const int v = smaller(next, classes_ - W);
+    for (ptrdiff_t next = 0; next < classes; next += W) {
+      const ptrdiff_t v = smaller(next, classes - W);
       Real tile[W];
-      XB_UNROLL for (int f = 0; f < W; ++f) tile[f] = N::load(rows[f] + v);
-      N::transpose(tile);
-      XB_UNROLL for (int i = 0; i < W; ++i) {
-        scores_[v + i] = tile[i];
-        peak = N::max(tile[i], peak);
+      XB_UNROLL for (int f = 0; f < W; ++f) {
+        tile[f] = N::load(rows[f] + v);
+        prefetch<false>(rows[f] + v, ahead);
       }
+      N::transpose(tile);
+      Real top = tile[0];
+      XB_UNROLL for (int i = 0; i < W; ++i) top = N::max(scores[v + i] = tile[i], top);
+      peak = N::max(top, peak);
     }
     shift = Exp::octaves(peak);
     return !N::any(N::max(peak, -peak) >= Exp::kLargestPeak);
@@ -209,46 +218,57 @@ class Emissions {
 
   void fill_spare_lanes(int place, int frames) {
     const size_t start = size_t(place) * columns_.count;
-    Int spare = {};
-    for (int f = frames; f < W; ++f) spare[f] = -1;
+    const Int spare = spare_lanes(frames);
     for (size_t u = start; u < start + columns_.count; ++u) {
       probabilities_[u] = spare ? N::all(1) : probabilities_[u];
       if (has_exponents_[place]) exponents_[u] &= ~spare;
     }
   }
 
-  void write_all_classes(int chunk, Real* posteriors) {
+  // Spare lanes go to the last frame's row, before that frame's own lane does.
+  XB_INLINE void find_gradient_rows(int chunk, R* (&rows)[W]) const {
+    XB_UNROLL for (int f = 0; f < W; ++f) rows[f] = gradient(smaller(chunk * W + f, frames_ - 1));
+  }
+
+  void write_all_classes(int chunk, const Real* posteriors) {
     const Table now = table(chunk);
-    const int frames = frames_in(chunk);
-    for (int u = 0; u < classes_; ++u) {
-      Real probability = now.probabilities[u];
-      if (now.exponents) probability = now.exponents[u] < 0 ? Real{} : probability;
-      scores_[u] = (probability - (posteriors[u] > kFaint ? posteriors[u] : Real{})) * weight_;
-      posteriors[u] = Real{};
+    const ptrdiff_t classes = classes_, ahead = -W * gradient_step_;
+    const Real* probabilities = now.probabilities;
+    if (now.exponents) {
+      for (int u = 0; u < classes; ++u) scores_[u] = N::where(now.exponents[u] == 0, probabilities[u]);
+      probabilities = scores_;
     }
-    for (int next = 0; next < classes_; next += W) {
-      const int v = smaller(next, classes_ - W);
+    const Real weight = N::all(weight_);
+    R* rows[W];
+    find_gradient_rows(chunk, rows);
+    for (ptrdiff_t next = 0; next < classes; next += W) {
+      const ptrdiff_t v = smaller(next, classes - W);
       Real tile[W];
-      XB_UNROLL for (int i = 0; i < W; ++i) tile[i] = scores_[v + i];
+      XB_UNROLL for (int i = 0; i < W; ++i) {
+        const Real posterior = posteriors[v + i];
+        tile[i] = (probabilities[v + i] - N::where(posterior > kFaint, posterior)) * weight;
+      }
       N::transpose(tile);
-      XB_UNROLL for (int f = 0; f < W; ++f) {
-        if (f < frames) N::store(gradient(chunk * W + f) + v, tile[f]);
+      XB_UNROLL for (int f = W - 1; f >= 0; --f) {
+        N::store(rows[f] + v, tile[f]);
+        prefetch<true>(rows[f] + v, ahead);
       }
     }
   }
 
-  void subtract_from_rows(int chunk, Real* posteriors) {
-    const int frames = frames_in(chunk);
-    for (int u = 0; u < columns_.count; ++u) {
-      const Int counts = posteriors[u] > kFaint;
-      if (N::any(counts)) {
-        const Real amounts = counts ? posteriors[u] * weight_ : Real{};
-        const int v = columns_.classes[u];
-        XB_UNROLL for (int f = 0; f < W; ++f) {
-          if (f < frames) gradient(chunk * W + f)[v] -= amounts[f];
-        }
-      }
-      posteriors[u] = Real{};
+  void subtract_from_rows(int chunk, const Real* posteriors) {
+    R* rows[W];
+    find_gradient_rows(chunk, rows);
+    const Int real = ~spare_lanes(frames_in(chunk));
+    const Real weight = N::all(weight_);
+    const Columns columns = columns_;
+    for (int u = 0; u < columns.count; ++u) {
+      const Int counts = real & (posteriors[u] > kFaint);
+      if (!N::any(counts)) continue;
+      R amounts[W];
+      N::store(amounts, N::where(counts, posteriors[u] * weight));
+      const ptrdiff_t v = columns.classes[u];
+      XB_UNROLL for (int f = 0; f < W; ++f) rows[f][v] -= amounts[f];
     }
   }
 

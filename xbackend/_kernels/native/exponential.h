@@ -23,43 +23,62 @@ struct Exponential {
 
   static XB_INLINE Real octaves(Real x) { return (x * kLog2E + kRounder) - kRounder; }
 
-  // Exactly 0 far below the shift, huge far above it, and NaN for NaN.
+  // In place. Exactly 0 far below the shift, huge far above it, and NaN for NaN.
+  //
+  // Each step is taken for all the vectors in turn: one vector's steps wait for each other, and a
+  // processor does not look far enough ahead to overlap them itself.
+  template <int kCount>
+  XB_INLINE void apply(Real (&x)[kCount]) const {
+    Real rounded[kCount];
+    XB_UNROLL for (Real& each : x) each = N::min(ceiling, N::max(floor, each));
+    reduce(x, rounded);
+    XB_UNROLL for (int i = 0; i < kCount; ++i) {
+      x[i] *= N::from_bits(N::to_exponent_field(N::bits(rounded[i])));
+    }
+  }
+
   XB_INLINE Real operator()(Real x) const {
-    x = N::min(ceiling, N::max(floor, x));
-    const Real rounded = N::multiply_add(x, N::all(kLog2E), rounder);
-    return mantissa(x, rounded - rounder) * N::from_bits(N::to_exponent_field(N::bits(rounded)));
+    Real one[] = {x};
+    apply(one);
+    return one[0];
   }
 
   // For x from kLowest up. The mantissa is near 1, but not normal.
   XB_INLINE Scaled<N> split(Real x) const {
-    const Real rounded = N::multiply_add(x, N::all(kLog2E), rounder);
-    return {mantissa(x, rounded - rounder), N::bits(rounded) - N::bits(N::all(kRounder + N::kBias))};
+    Real one[] = {x}, rounded[1];
+    reduce(one, rounded);
+    return {one[0], N::bits(rounded[0]) - N::bits(N::all(kRounder + N::kBias))};
   }
 
  private:
-  static XB_INLINE Real mantissa(Real x, Real octaves) {
-    Real rest = N::multiply_add(octaves, N::all(-kLn2High), x);
-    rest = N::multiply_add(octaves, N::all(-kLn2Low), rest);
-    if constexpr (N::kSingle) {
-      // The least relative error, 1e-7, for |rest| <= ln(2) / 2.
-      constexpr R kMinimax[] = {0.00829022937, 0.0418983884, 0.166676402, 0.499991447, 0.999999702, 1};
-      return polynomial(rest, kMinimax);
-    } else {
-      constexpr R kTaylor[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800,
-                               1. / 362880,     1. / 40320,     1. / 5040,     1. / 720,
-                               1. / 120,        1. / 24,        1. / 6,        1. / 2,
-                               1,               1};
-      return polynomial(rest, kTaylor);
-    }
-  }
+  // The polynomials for |rest| <= ln(2) / 2. The first has the least relative error, 1e-7.
+  static constexpr double kMinimax[] = {0.00829022937, 0.0418983884, 0.166676402,
+                                        0.499991447,   0.999999702,  1};
+  static constexpr double kTaylor[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800,
+                                       1. / 362880,     1. / 40320,     1. / 5040,     1. / 720,
+                                       1. / 120,        1. / 24,        1. / 6,        1. / 2,
+                                       1,               1};
+  static constexpr const double* kCoefficients = N::kSingle ? kMinimax : kTaylor;
+  static constexpr int kDegree = N::kSingle ? 5 : 13;
 
+  // Replaces x by exp(x) / 2^octaves. The low bits of `rounded` are octaves - shift + kBias.
   template <int kCount>
-  static XB_INLINE Real polynomial(Real x, const R (&coefficients)[kCount]) {
-    Real value = N::all(coefficients[0]);
-    XB_UNROLL for (int i = 1; i < kCount; ++i) {
-      value = N::multiply_add(value, x, N::all(coefficients[i]));
+  XB_INLINE void reduce(Real (&x)[kCount], Real (&rounded)[kCount]) const {
+    Real rest[kCount];
+    XB_UNROLL for (int i = 0; i < kCount; ++i) {
+      rounded[i] = N::multiply_add(x[i], N::all(kLog2E), rounder);
     }
-    return value;
+    XB_UNROLL for (int i = 0; i < kCount; ++i) {
+      const Real octaves = rounded[i] - rounder;
+      rest[i] = N::multiply_add(octaves, N::all(-kLn2High), x[i]);
+      rest[i] = N::multiply_add(octaves, N::all(-kLn2Low), rest[i]);
+      x[i] = N::all(R(kCoefficients[0]));
+    }
+    XB_UNROLL for (int term = 1; term <= kDegree; ++term) {
+      XB_UNROLL for (int i = 0; i < kCount; ++i) {
+        x[i] = N::multiply_add(x[i], rest[i], N::all(R(kCoefficients[term])));
+      }
+    }
   }
 
   Real rounder, floor, ceiling;

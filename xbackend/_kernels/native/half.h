@@ -72,8 +72,10 @@ class Half {
   }
 
  private:
-  static constexpr size_t kRecordBytes = XB_RECORD_BYTES, kTableBytes = 4 << 20, kSavedBytes = 2 << 20;
-  static constexpr int kSegmentFrames = XB_SEGMENT;
+  static constexpr size_t kRecordBytes = 256 << 10;  // shares that stay in the second-level cache
+  static constexpr size_t kTableBytes = 4 << 20;     // beyond this, tables are made again
+  static constexpr size_t kSavedBytes = 2 << 20;     // beyond this, segments grow
+  static constexpr int kSegmentFrames = 32;
 
   struct Recorded {
     Range range;

@@ -48,12 +48,19 @@ struct Lanes : Format<R> {
 #endif
   }
 
+  static XB_INLINE Real where(Int mask, Real x) { return from_bits(bits(x) & mask); }
+
   static XB_INLINE Real load(const R* from) {
     Real x;
     __builtin_memcpy(&x, from, sizeof x);
     return x;
   }
   static XB_INLINE void store(R* to, Real x) { __builtin_memcpy(to, &x, sizeof x); }
+
+  static XB_INLINE Real indices() {
+    static constexpr R kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(kIndices);
+  }
 
   // Lane i of the result is lane Pick::of(i) of `a` followed by `b`.
   template <class Pick, class V, int... kLane>
@@ -130,6 +137,12 @@ struct Lanes : Format<R> {
     }
   }
 };
+
+// The address need not be valid.
+template <bool kToWrite>
+XB_INLINE void prefetch(const void* base, ptrdiff_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), kToWrite);
+}
 
 template <class T>
 XB_INLINE T smaller(T a, T b) { return a < b ? a : b; }

@@ -78,23 +78,25 @@ struct Lattice {
   Range retreat(const Shares* shares, Range recorded, Range live, int steps, int blank, Real* sums) {
     if (live.first > 0) clear_posteriors(--live.first);
     Range range = live.within(recorded);
-    const int width = range.size();
+    const ptrdiff_t width = range.size();
     Posteriors* const cells = posteriors + range.first;
     const Int* const repeat = repeats + range.first;
-    Real blanks[W] = {}, left = {};
-    for (int i = steps * width; i < W * width; ++i) tile[i] = Real{};
+    Real blanks[W], left = {};
+    for (int f = steps; f < W; ++f) blanks[f] = Real{};
+    Real* const rows = tile;
+    for (ptrdiff_t i = steps * width; i < W * width; ++i) rows[i] = Real{};
     for (int f = steps - 1; f >= 0; --f) {
       const Shares* const share = shares + f * recorded.size() + (range.first - recorded.first);
-      Real* const row = tile + f * width;
+      Real* const row = rows + f * width;
       Real blank_sum = {};
       left = Real{};
-      for (int k = width - 1; k >= 0; --k) {
+      for (ptrdiff_t k = width - 1; k >= 0; --k) {
         const Posteriors now = cells[k];
         row[k] = now.label;
         blank_sum += now.blank;
         const Real stayed = now.label * share[k].stayed, arrived = now.label - stayed;
         const Real entered =
-            (now.blank + N::from_bits(N::bits(arrived) & ~repeat[k])) * share[k].entered;
+            (now.blank + N::where(~repeat[k], arrived)) * share[k].entered;
         cells[k] = {(now.blank + arrived) - entered, stayed + N::right_neighbours(entered, left)};
         left = entered;
       }
@@ -121,9 +123,9 @@ struct Lattice {
   // From a vector per column to a row per frame.
   template <class V>
   XB_INLINE void spread(const V* table, Range range, V* rows) const {
-    const int width = range.size();
+    const ptrdiff_t width = range.size();
     const int32_t* column = columns + range.first * W;
-    for (int k = 0; k < width; ++k, column += W) {
+    for (ptrdiff_t k = 0; k < width; ++k, column += W) {
       Real block[W];
       XB_UNROLL for (int i = 0; i < W; ++i) block[i] = (Real)table[column[i]];
       N::transpose(block);
@@ -132,11 +134,12 @@ struct Lattice {
   }
 
   XB_INLINE void collect(Range range, Real* sums) const {
-    const int width = range.size();
+    const ptrdiff_t width = range.size();
     const int32_t* column = columns + range.first * W;
-    for (int k = 0; k < width; ++k, column += W) {
+    const Real* const rows = tile;
+    for (ptrdiff_t k = 0; k < width; ++k, column += W) {
       Real block[W];
-      XB_UNROLL for (int f = 0; f < W; ++f) block[f] = tile[f * width + k];
+      XB_UNROLL for (int f = 0; f < W; ++f) block[f] = rows[f * width + k];
       N::transpose(block);
       XB_UNROLL for (int i = 0; i < W; ++i) sums[column[i]] += block[i];
     }
@@ -144,7 +147,7 @@ struct Lattice {
 
   template <bool kExponents, bool kRecord>
   void advance(Table table, int blank, Range range, int steps, Shares* shares) {
-    const int width = range.size();
+    const ptrdiff_t width = range.size();
     Slots* const cells = slots + range.first;
     const Int* const repeat = repeats + range.first;
     // Right for the first frame only. Later it reaches just those slots that can no longer matter.
@@ -155,7 +158,7 @@ struct Lattice {
       const Real blank_probability = N::all(table.probabilities[blank][f]);
       const Int blank_exponent = N::splat(kExponents ? table.exponents[blank][f] : 0);
       Scaled<N> before = edge;
-      for (int k = 0; k < width; ++k) {
+      for (ptrdiff_t k = 0; k < width; ++k) {
         const Slots now = cells[k];
         const Scaled<N> previous = {N::left_neighbours(before.mantissa, now.label.mantissa),
                                     N::left_neighbours(before.exponent, now.label.exponent)};

@@ -21,34 +21,49 @@ struct RowSoftmax {
     return N::largest(peak);
   }
 
-  // The sum of exp(row) / 2^shift. With kKeep, `terms` receives its terms.
+  struct Row {
+    const R* logits;
+    R* terms;  // receives the terms of the sum, unless null
+    // Bytes to the rows that come next. The hardware cannot foresee them, when time runs backwards.
+    ptrdiff_t logits_ahead, terms_ahead;
+  };
+
+  // The sum of exp(logits) / 2^shift.
   template <bool kKeep>
-  static R total(const R* row, int classes, R shift, R* terms) {
+  static R total(Row row, int classes, R shift) {
     const Exponential<R> exp(N::all(shift));
     const auto term = [&](int v) {
-      const Real x = exp(N::load(row + v));
-      if (kKeep) N::store(terms + v, x);
+      const Real x = exp(N::load(row.logits + v));
+      if (kKeep) N::store(row.terms + v, x);
       return x;
     };
     // Summing in blocks keeps the rounding error of a huge vocabulary small.
     constexpr int kBlock = 128 * W;
-    const int whole = classes / W * W;
+    const ptrdiff_t whole = classes / W * W;
     double sum = 0;
-    int v = 0;
+    ptrdiff_t v = 0;
     do {
-      const int end = v + smaller(kBlock, whole - v);
+      const ptrdiff_t end = smaller(v + kBlock, whole);
       Real block = {};
       for (; v + 4 * W <= end; v += 4 * W) {
-        block += (term(v) + term(v + W)) + (term(v + 2 * W) + term(v + 3 * W));
+        Real x[4];
+        XB_UNROLL for (int byte = 0; byte < int(sizeof x); byte += 64) {
+          prefetch<false>(row.logits + v, row.logits_ahead + byte);
+          if (kKeep) prefetch<true>(row.terms + v, row.terms_ahead + byte);
+        }
+        XB_UNROLL for (int i = 0; i < 4; ++i) x[i] = N::load(row.logits + v + i * W);
+        exp.apply(x);
+        XB_UNROLL for (int i = 0; i < 4 * kKeep; ++i) N::store(row.terms + v + i * W, x[i]);
+        block += (x[0] + x[1]) + (x[2] + x[3]);
       }
       for (; v < end; v += W) block += term(v);
       if (v == whole && v < classes) {
         if (classes > W) {
           const Real last = term(classes - W);
-          block += N::load(kRamp) >= R(W - (classes - v)) ? last : Real{};
+          block += N::where(N::indices() >= R(W - (classes - v)), last);
         } else {
-          const Real last = exp(load_tail(row, classes));
-          for (int i = 0; kKeep && i < classes; ++i) terms[i] = last[i];
+          const Real last = exp(load_tail(row.logits, classes));
+          for (int i = 0; kKeep && i < classes; ++i) row.terms[i] = last[i];
           block += last;
         }
       }
@@ -59,14 +74,14 @@ struct RowSoftmax {
 
   // Like `total`, and it picks the shift. The last frame's is tried first, which nearly always
   // saves the pass that finds the peak. Returns NaN for a frame that is out of range.
-  template <bool kKeep>
-  static R shifted_total(const R* row, int classes, R& shift, R* terms) {
-    const R sum = total<kKeep>(row, classes, shift, terms);
+  static R shifted_total(Row row, int classes, R& shift) {
+    const auto run = row.terms ? total<true> : total<false>;
+    const R sum = run(row, classes, shift);
     if (sum > R(0x1p-30) && sum < R(0x1p60)) return sum;
-    const R top = peak(row, classes);
+    const R top = peak(row.logits, classes);
     if (!(__builtin_fabs(top) < Exponential<R>::kLargestPeak)) return __builtin_nan("");
     shift = Exponential<R>::octaves(N::all(top))[0];
-    return total<kKeep>(row, classes, shift, terms);
+    return run(row, classes, shift);
   }
 
   static void scale(R* row, int classes, R factor) {
@@ -75,10 +90,8 @@ struct RowSoftmax {
       return;
     }
     const Real last = N::load(row + classes - W) * factor;
-    for (int v = 0; v < classes - W; v += W) N::store(row + v, N::load(row + v) * factor);
+    _Pragma("GCC unroll 4")
+    for (ptrdiff_t v = 0; v < classes - W; v += W) N::store(row + v, N::load(row + v) * factor);
     N::store(row + classes - W, last);
   }
-
- private:
-  static constexpr R kRamp[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 };

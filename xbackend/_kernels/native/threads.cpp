@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,6 +13,7 @@
 #include <cstring>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -75,6 +77,7 @@ class Pool {
     const std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
     if (!turn) return job.work();  // another caller has the helpers, and with them the cores
     hire(job.workers - 1);
+    keep_helpers_off_this_core();
     std::unique_lock<std::mutex> lock(mutex_);
     job_ = &job;
     seats_ = job.workers - 1;
@@ -92,11 +95,32 @@ class Pool {
  private:
   void hire(int helpers) {
     try {
-      for (; helpers_ < helpers; ++helpers_) std::thread([this] { serve(); }).detach();
+      while (int(helpers_.size()) < helpers) helpers_.emplace_back([this] { serve(); });
     } catch (const std::exception&) {
       // At the system's limit on threads, those that exist do all the tasks.
     }
   }
+
+#ifdef __linux__
+  // Linux tends to wake a thread on its waker's core, and takes milliseconds to move it away.
+  void keep_helpers_off_this_core() {
+    cpu_set_t cores;
+    const int own = sched_getcpu();
+    if (own < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+    if (CPU_COUNT(&cores) > 1) CPU_CLR(own, &cores);
+    if (placed_ == helpers_.size() && CPU_EQUAL(&cores, &cores_)) return;
+    for (std::thread& helper : helpers_) {
+      pthread_setaffinity_np(helper.native_handle(), sizeof cores, &cores);
+    }
+    cores_ = cores;
+    placed_ = helpers_.size();
+  }
+
+  cpu_set_t cores_ = {};
+  size_t placed_ = 0;
+#else
+  void keep_helpers_off_this_core() {}
+#endif
 
   void serve() {
     for (;;) {
@@ -117,7 +141,7 @@ class Pool {
   std::condition_variable posted_, finished_;
   Job* job_ = nullptr;
   std::atomic<int> seats_{0}, busy_{0};
-  int helpers_ = 0;
+  std::vector<std::thread> helpers_;
 };
 
 // Never destroyed: its threads outlive the interpreter, and after a fork its locks may be held.

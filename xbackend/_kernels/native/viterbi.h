@@ -53,7 +53,7 @@ class Viterbi {
     R shift = 0;
     for (int t = 0; t < utterance_.frames; ++t) {
       const R total =
-          RowSoftmax<R>::template shifted_total<false>(logits(t), utterance_.classes, shift, nullptr);
+          RowSoftmax<R>::shifted_total({logits(t), nullptr, 2048, 0}, utterance_.classes, shift);
       if (total != total) return false;
       log_totals_[t] = __builtin_log(total) + shift * Exponential<double>::kLn2;
     }
@@ -96,7 +96,7 @@ class Viterbi {
   static double score(const Slots* slots, int first, int state) {
     if (state < 0) return kNever;
     const Slots& vector = slots[state / 2 / W - first];
-    return (state % 2 ? vector.label : vector.blank)[state / 2 % W];
+    return state % 2 ? vector.label[state / 2 % W] : vector.blank[state / 2 % W];
   }
 
   // Of equally good ways into `state`, the one from the latest state.
