@@ -224,6 +224,24 @@ def test_a_trainer_snapshot_of_a_classifier(path, backend, tmp_path):
     assert "Chainer Trainer snapshot backend: Chainer step: 3" in " ".join(describe(path).split())
 
 
+@pytest.mark.parametrize("folder", ["updater/", ""])
+def test_a_snapshot_that_embeds_a_checkpoint_opens_as_that(backend, folder, path):
+    model, other = network(backend), network(backend, 1)
+    xb.save(path, model, extra="inner")
+    content = np.fromfile(path, np.uint8)
+
+    def embed(content):
+        with path.open("wb") as file:
+            np.savez_compressed(file, **{f"{folder}checkpoint": content, f"{folder}iteration": 3})
+
+    embed(content)
+    assert xb.load(path, other).extra == "inner"
+    assert_same_state(model, other)
+    embed(content[:-1])
+    with pytest.raises(CheckpointError, match=f"{path} is truncated"):
+        xb.load(path, other)
+
+
 @pytest.mark.chainer
 def test_an_npz_of_a_sequential_goes_by_chainers_own_numbering(path):
     def make(seed):

@@ -46,10 +46,15 @@ def save(
     once, so call `world.barrier()` before they read the file.
     """
     target = as_path(path, "save")
-    updater, backend, model = _open(model_or_updater, batches, "save")
+    updater = _open(model_or_updater, batches, "save")[0]
     world = updater.world if updater else current_world()
-    if world is not None and not world.is_main:
-        return
+    if world is None or world.is_main:
+        write(target, model_or_updater, batches, extra)
+
+
+def write(path: Path, model_or_updater: Any, batches: Batches | None, extra: Any) -> None:
+    """`save`, on whichever rank calls it."""
+    updater, backend, model = _open(model_or_updater, batches, "save")
     if hidden := layers_of(backend).hidden_state(model):
         raise StateError(
             f"A checkpoint would lose {listing(hidden)}, which only a layer's own code saves. Keep "
@@ -62,7 +67,7 @@ def save(
         extra=extra,
         step=None if updater is None else updater.step,
     )
-    own_format.write(target, checkpoint)
+    own_format.write(path, checkpoint)
 
 
 def _updater_state(updater: Updater, backend: str, model: Any) -> dict[str, Any]:

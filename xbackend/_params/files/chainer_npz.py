@@ -10,6 +10,9 @@ from xbackend._core.protocols import HostArray
 from xbackend._params.contents import Checkpoint, Stored, Weights
 from xbackend._params.files import faults
 
+# Where a TrainerUpdater's snapshot holds the bytes of one of xbackend's own files.
+EMBEDDED_KEY = "checkpoint"
+
 _SUFFIX = ".npy"
 _SNAPSHOT_KEY = re.compile(r"(updater/)?model:([^/]+)/(.+)")
 
@@ -23,6 +26,16 @@ def _read(archive: zipfile.ZipFile, key: str, path: str) -> HostArray:
         values = npy.read_array(member, allow_pickle=False)
         member.read()  # the archive verifies its checksum at the end of a member
     return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def embedded(archive: zipfile.ZipFile, path: str) -> HostArray | None:
+    """The bytes under `EMBEDDED_KEY` in a snapshot of a Trainer, or of its updater alone."""
+    members = set(archive.namelist())
+    for folder in ("updater/", ""):
+        # Beside the updater's count, since a model may have a parameter of that name.
+        if {f"{folder}{key}{_SUFFIX}" for key in (EMBEDDED_KEY, "iteration")} <= members:
+            return _read(archive, folder + EMBEDDED_KEY, path)
+    return None
 
 
 def _model_keys(keys: list[str]) -> tuple[dict[str, str], bool]:

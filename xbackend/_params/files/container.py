@@ -72,7 +72,7 @@ class Reader:
         if self._needed > self._size:
             raise faults.truncated(path, f"it has {self._size} of its {self._needed} bytes")
         with faults.parsing(path, "its header"):
-            _validate(path)
+            _validate(self._file.name)
         if checksums is not None and set(checksums) != set(self._entries):
             raise faults.corrupt(path, "its tensors are not those that its manifest lists")
         return {

@@ -8,10 +8,6 @@ from xbackend.errors import CheckpointError, XBackendError
 _FIX = "Copy it again from its source, or use an earlier checkpoint."
 
 
-class CheckpointMissingError(CheckpointError, FileNotFoundError):
-    """There is no file at a checkpoint's path."""
-
-
 def truncated(path: str, detail: str) -> CheckpointError:
     return CheckpointError(f"{path} is truncated: {detail}. {_FIX}")
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from xbackend._core.protocols import HostArray
 from xbackend._params.contents import Checkpoint, Weights
 from xbackend._params.files import chainer_npz, container, faults, own_format, torch_save
-from xbackend.errors import CheckpointError, UnsupportedTypeError
+from xbackend.errors import CheckpointError, CheckpointMissingError, UnsupportedTypeError
 
 FilePath = str | os.PathLike[str]
 
@@ -36,14 +38,26 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
     try:
         file = path.open("rb")
     except FileNotFoundError:
-        raise faults.CheckpointMissingError(f"There is no file {path}. Check the path.") from None
+        raise CheckpointMissingError(f"There is no file {path}. Check the path.") from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    with file:
-        yield _recognise(file, str(path))
+    with file, contextlib.ExitStack() as cleanup:
+        yield _recognise(file, str(path), cleanup)
 
 
-def _recognise(file: BinaryIO, path: str) -> Checkpoint:
+def _spooled(content: HostArray, path: str, cleanup: contextlib.ExitStack) -> BinaryIO:
+    """`content` as a file on disk, which is where safetensors checks a header."""
+    try:
+        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
+        copy.write_bytes(content.data)
+        return cleanup.enter_context(copy.open("rb"))
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot unpack {path}: {error}. Set $TMPDIR to a folder with room for it."
+        ) from error
+
+
+def _recognise(file: BinaryIO, path: str, cleanup: contextlib.ExitStack) -> Checkpoint:
     start = file.read(_BYTES_SNIFFED)
     file.seek(0)
     if start.startswith(b"PK\x03\x04"):
@@ -52,7 +66,9 @@ def _recognise(file: BinaryIO, path: str) -> Checkpoint:
         if torch_save.looks_like_zip(archive):
             return torch_save.read_zip(archive, path)
         if chainer_npz.looks_like(archive):
-            return chainer_npz.read(archive, path)
+            if (content := chainer_npz.embedded(archive, path)) is None:
+                return chainer_npz.read(archive, path)
+            return own_format.read(container.Reader(_spooled(content, path, cleanup), path), path)
     elif torch_save.looks_like_old(start):
         return torch_save.read_old(file, path)
     elif container.looks_like(start):
