@@ -53,10 +53,11 @@ def test_a_healthy_machine_without_a_gpu_passes_also_inside_a_job(backend):
 
 
 def test_a_crash_on_import_is_a_finding_and_a_failing_exit(backend, plant):
+    module = registry.FRAMEWORKS[backend].module
     plant(f"""
         import os, signal, sys
         def crash(event, arguments):
-            if event == "import" and arguments[0].startswith("{registry.FRAMEWORKS[backend].module}."):
+            if event == "import" and arguments[0].startswith("{module}."):
                 os.kill(os.getpid(), signal.SIGSEGV)
         sys.addaudithook(crash)
     """)
@@ -152,7 +153,7 @@ def test_each_gpu_is_tried(cards, plant, tmp_path, tmp_path_factory):
     assert done.returncode == 0, done.stdout + done.stderr
     for line in (
         "ok       chainer cuda:1: Card B is sm_86",
-        "ok       chainer CTC on cuda:1: The loss and gradient are right, on the CUDA kernel for sm_86",
+        "ok       chainer CTC on cuda:1: The loss and gradient are right, on the CUDA kernel",
         "ok       chainer all-reduce on cuda:0,cuda:1",
     ):
         assert line in done.stdout

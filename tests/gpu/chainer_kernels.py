@@ -57,7 +57,25 @@ def collect():
                         kernels[f"{name}:{call.lineno}"] = eval(ast.unparse(call), scope)
                     except NameError:
                         dynamic.add(f"{name}:{call.lineno}")
-    return kernels, dynamic
+    return {**kernels, **_of_one_dimension()}, dynamic
+
+
+def _of_one_dimension():
+    """Chainer writes its N-dimensional kernels at run time. Speech uses those for N = 1."""
+    from chainer.backends import cuda
+    from chainer.functions.pooling import average_pooling_nd_kernel as average
+    from chainer.functions.pooling import max_pooling_nd_kernel as largest
+    from chainer.utils import conv_nd_kernel as convolution
+
+    writers = (
+        convolution.Im2colNDKernel,
+        convolution.Col2imNDKernel,
+        average.AveragePoolingNDKernelForward,
+        average.AveragePoolingNDKernelBackward,
+        largest.MaxPoolingNDKernelForward,
+        largest.MaxPoolingNDKernelBackward,
+    )
+    return {writer.__name__: cuda.elementwise(*writer.generate(1)) for writer in writers}
 
 
 def _source(kernel, real):

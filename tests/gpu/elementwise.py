@@ -64,7 +64,8 @@ def run(inputs, outputs, operation, name, *values, preamble="", size=None, **ign
     )
     source = (
         f'{PRELUDE}{types}\n{preamble}\nextern "C" void run(Indexer _ind, void** _data, '
-        f"long** _shapes) {{ for (long i = 0; i < _ind.size(); ++i) {{ {names}{{{operation};}} }} }}"
+        "long** _shapes) { for (long i = 0; i < _ind.size(); ++i) "
+        f"{{ {names}{{{operation};}} }} }}"
     )
     sizes = [np.array(each.shape, np.int64) for each in copies]
     ctypes.CDLL(simulator.build_plain(source)).run(

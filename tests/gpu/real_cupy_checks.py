@@ -135,7 +135,7 @@ def test_chainers_own_kernels_compile():
         from gpu import chainer_kernels
         chainer_kernels.import_chainer()
         kernels, made_at_run_time = chainer_kernels.collect()
-        assert (len(kernels), len(made_at_run_time)) == (133, 11), made_at_run_time
+        assert (len(kernels), len(made_at_run_time)) == (139, 11), made_at_run_time
         for real in ("float", "double"):
             errors = chainer_kernels.compile_errors(kernels, real)
             assert not errors, "\\n".join(errors)

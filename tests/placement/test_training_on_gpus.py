@@ -1,5 +1,7 @@
 """Training on GPUs equals training on the CPU. Also run by test_on_pretend_gpus.py."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -84,6 +86,21 @@ def test_a_checkpoint_resumes_on_another_device(backend, here, elsewhere, tmp_pa
     assert_allclose(resumed, unbroken, rtol=1e-5)
 
 
+@pytest.mark.pytorch
+@pytest.mark.parametrize("backend", ["pytorch"])
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_mixed_precision_descends(here, simulated, precision):
+    if simulated:
+        pytest.skip("autocast knows only real devices")
+
+    def main(world):
+        updater = make_updater(world, model("pytorch"), precision=precision)
+        return [updater.update(examples(4)).loss for _ in range(30)]
+
+    losses = xb.launch(main, backend="pytorch", devices=[here])
+    assert losses[-1] < 0.8 * losses[0]
+
+
 def failure_of(backend, devices, prepare, **options):
     def main(world):
         trained = model(backend, options.pop("forward", None))
@@ -91,7 +108,9 @@ def failure_of(backend, devices, prepare, **options):
         prepare(trained)
         updater.update(examples(4))
 
-    with pytest.raises(xb.XBackendError) as caught:
+    with pytest.raises(xb.XBackendError) as caught, warnings.catch_warnings():
+        # Between cards that can read each other's memory, CuPy only warns.
+        warnings.filterwarnings("error", "The device where the array resides")
         xb.launch(main, backend=backend, devices=devices)
     return str(caught.value)
 

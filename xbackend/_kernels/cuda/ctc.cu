@@ -102,12 +102,14 @@ struct FastCells {
   Fast* table;
   bool reversed, wanted;
 
-  __device__ Fast read(int frame, int column) const { return table[target.cell(frame, column)]; }
-  __device__ void hand_over(int frame, Fast state) const {
-    table[target.cell(frame, target.edge_column())] = state;
+  __device__ Fast* first(int column) const {
+    return table + target.cell(reversed ? target.frames - 1 : 0, column);
   }
-  __device__ void record(int frame, int column, Fast before, Fast after) const {
-    if (wanted) table[target.cell(frame, column)] = reversed ? before.normal() : after;
+  __device__ void advance(Fast*& cell) const { cell += target.cell(reversed ? -1 : 1, 0); }
+  __device__ Fast read(Fast* cell) const { return *cell; }
+  __device__ void hand_over(Fast* cell, Fast state) const { *cell = state; }
+  __device__ void record(Fast* cell, Fast before, Fast after) const {
+    if (wanted) *cell = reversed ? before.normal() : after;
   }
 };
 
@@ -120,18 +122,20 @@ struct ExactCells {
   bool reversed;
   Exact total;
 
-  __device__ Exact read(int frame, int column) const {
-    if (column == target.edge_column()) return table[target.cell(frame, column)];
-    const long long index = column == target.blank_column() ? job.blank : target.labels[column];
-    return Exact::from_logit(widen(job.logits.row(b, frame)[index]),
-                             job.frames[b * job.padded_frames + frame].best);
+  struct Cursor { int frame, column; };
+
+  __device__ Cursor first(int column) const { return {reversed ? target.frames - 1 : 0, column}; }
+  __device__ void advance(Cursor& at) const { at.frame += reversed ? -1 : 1; }
+  __device__ Exact& cell(Cursor at) const { return table[target.cell(at.frame, at.column)]; }
+  __device__ Exact read(Cursor at) const {
+    if (at.column == target.edge_column()) return cell(at);
+    const long long index = at.column < target.length ? target.labels[at.column] : job.blank;
+    return Exact::from_logit(widen(job.logits.row(b, at.frame)[index]),
+                             job.frames[b * job.padded_frames + at.frame].best);
   }
-  __device__ void hand_over(int frame, Exact state) const {
-    table[target.cell(frame, target.edge_column())] = state;
-  }
-  __device__ void record(int frame, int column, Exact before, Exact after) const {
-    Exact& cell = table[target.cell(frame, column)];
-    cell = reversed ? Exact{0.0, Exact::share(cell, before, total)} : after;
+  __device__ void hand_over(Cursor at, Exact state) const { cell(at) = state; }
+  __device__ void record(Cursor at, Exact before, Exact after) const {
+    cell(at) = reversed ? Exact{0.0, Exact::share(cell(at), before, total)} : after;
   }
 };
 
@@ -211,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(XB_LOSS_THREADS)
     for (int direction = 0; direction <= job.wants_gradient && verdict == kExact; ++direction) {
       cells.reversed = direction == 1;
       for (int frame = threadIdx.x; frame < target.frames; frame += blockDim.x) {
-        cells.hand_over(frame, Exact::zero());
+        cells.hand_over({frame, target.edge_column()}, Exact::zero());
       }
       __syncthreads();
       const Exact total = walk<2>(target, cells.reversed, cells, exchange);

@@ -28,8 +28,8 @@ struct Exchange {
 // is longer than the block is walked in strips. Thread 0 holds no label of its own: it replays the
 // last label of the strip before from the edge column, which must be zero at first.
 //
-// `cells.read(frame, column)` gives a column's probability, `cells.hand_over(frame, state)` writes
-// the edge column, and `cells.record(frame, column, before, after)` is told each label's state
+// `cells.first(column)` is a cursor that `cells.advance` moves through the frames. At a cursor,
+// `read` gives the probability, `hand_over` writes the edge, and `record` is told a label's state
 // before and after the frame's own probability. Reads run kAhead frames early to hide their delay.
 template <int kAhead, class Number, int kThreads, class Cells>
 __device__ __forceinline__ Number walk(const Target target, const bool reversed, const Cells cells,
@@ -38,7 +38,6 @@ __device__ __forceinline__ Number walk(const Target target, const bool reversed,
   const int thread = threadIdx.x, strip = blockDim.x - 1, frames = target.frames;
   const bool replays = thread == 0;
   const int neighbour = replays ? 0 : thread - 1;
-  const auto frame_at = [&](int step) { return reversed ? frames - 1 - step : step; };
 
   for (int first = 0; first <= target.length; first += strip) {
     const int slot = first + thread - 1;
@@ -49,14 +48,16 @@ __device__ __forceinline__ Number walk(const Target target, const bool reversed,
                          target.labels[column] == target.labels[reversed ? column + 1 : column - 1];
     Number label = slot < 0 ? Number::one() : Number::zero(), blank = Number::zero();
 
+    auto here = cells.first(column), edge = cells.first(target.edge_column());
+    auto label_ahead = here, blank_ahead = cells.first(target.blank_column());
     Number next_label[kAhead] = {}, next_blank[kAhead] = {};
     const auto fetch = [&](int start) {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         if (start + i < frames) {
-          next_label[i] = cells.read(frame_at(start + i), column);
-          next_blank[i] = cells.read(frame_at(start + i), target.blank_column());
+          next_label[i] = cells.read(label_ahead), next_blank[i] = cells.read(blank_ahead);
         }
+        cells.advance(label_ahead), cells.advance(blank_ahead);
       }
     };
     fetch(0);
@@ -75,8 +76,9 @@ __device__ __forceinline__ Number walk(const Target target, const bool reversed,
         const Number before = label.template plus<2>(repeats ? blank : arriving);
         blank = arriving.times(p_blank[i]);
         label = replays ? p_label[i] : before.times(p_label[i]);
-        if (has_label) cells.record(frame_at(start + i), column, before, label);
-        if (has_label && thread == strip) cells.hand_over(frame_at(start + i), label);
+        if (has_label) cells.record(here, before, label);
+        if (has_label && thread == strip) cells.hand_over(edge, label);
+        cells.advance(here), cells.advance(edge);
       }
     }
 
