@@ -96,6 +96,14 @@ def test_recomputes_probabilities_that_are_too_many_to_keep(native_only):
     assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
 
 
+def test_a_long_flat_utterance_has_the_loss_that_counting_gives(native_only):
+    frames, target = 200_000, [1, 2, 3] * 5
+    paths = math.comb(frames + len(target), 2 * len(target))
+    loss, gradient = run_kernel(np.zeros((frames, 4), np.float32), target)
+    assert loss == pytest.approx(frames * math.log(4) - math.log(paths), rel=1e-7)
+    assert abs(gradient.sum(axis=1)).max() < 2e-5
+
+
 def test_sums_a_huge_vocabulary_accurately(native_only):
     logits = random_logits(4, 250_003) / 20
     assert_matches(run_kernel(logits, [250_002, 7]), forward_backward(logits, [250_002, 7], 0))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ctc_cases import random_logits, random_targets
+from ctc_cases import random_logits, random_targets, run_backend
 from processes import run_python
 
 import xbackend as xb
@@ -152,6 +152,19 @@ def test_a_gradient_that_cannot_fit_is_refused(backend):
         xb.XBackendError, match=r"4,398\.05 GB for an array of shape \(4096, 4096, 65536\)"
     ):
         xb.ctc_loss(logits, np.ones((4096, 1), int))
+
+
+@linux_only
+def test_a_large_gradient_s_memory_is_reused_only_once_it_is_dropped(backend, monkeypatch):
+    arguments = random_logits(2, 30, 9), [[1], [2]], [30, 4]
+    expected = run_backend(backend, *arguments)[1]
+    monkeypatch.setattr(memory, "_RECYCLED_BYTES", 2000)
+    monkeypatch.setattr(memory, "_spare", [])
+    held = run_backend(backend, *arguments)[1][1]
+    dropped = run_backend(backend, arguments[0] + np.nan, [[1], [2]])[1].ctypes.data
+    reused = run_backend(backend, *arguments)[1]
+    assert reused.ctypes.data == dropped
+    assert np.array_equal(reused, expected) and np.array_equal(held, expected[1])
 
 
 def test_a_large_workspace_is_granted_after_a_look_at_the_memory(monkeypatch):

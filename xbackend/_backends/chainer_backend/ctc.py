@@ -6,6 +6,7 @@ import chainer
 
 from xbackend._backends.chainer_backend import arrays
 from xbackend._core import registry
+from xbackend._core.devices import CPU
 from xbackend._core.protocols import Array, HostArray
 from xbackend._kernels import bare_arrays, cpu
 from xbackend._kernels.objective import (
@@ -62,7 +63,7 @@ def loss(logits: chainer.Variable, request: Request) -> chainer.Variable:
     objective = Objective.of(logits.shape, request)
     kernel = (
         HostLoss(objective)
-        if isinstance(logits.device, chainer.backend.CpuDevice)
+        if arrays.device_of(logits) == CPU
         else DeviceLoss(objective, registry.part("chainer", "ctc_gpu"))
     )
     want_gradient = logits.requires_grad and chainer.config.enable_backprop

@@ -24,7 +24,7 @@ def _check_dtype(logits: torch.Tensor) -> None:
 
 def loss(logits: torch.Tensor, request: Request) -> torch.Tensor:
     _check_dtype(logits)
-    compiling = torch.compiler.is_compiling()
+    compiling = torch.compiler.is_compiling() or torch.jit.is_tracing()
     # A gradient that is made before its scale is known would underflow in half precision.
     if logits.dtype in _HALF and (logits.is_cpu or compiling):
         logits = logits.float()

@@ -62,8 +62,10 @@ torch.library.register_autograd(_NAME, _backward, setup_context=_keep_gradient)
 
 
 def _tensor(given: Any) -> torch.Tensor | None:
+    if given is None or isinstance(given, torch.Tensor):
+        return given
     if not isinstance(given, (list, tuple)):
-        return None if given is None else torch.as_tensor(given)
+        return torch.as_tensor(given)
     if any(isinstance(each, torch.Tensor) for each in given):
         return torch.stack([torch.as_tensor(each) for each in given])
     return torch.tensor(given)

@@ -4,6 +4,7 @@
 // Everything shared with other files is included before the target changes, and everything after it
 // is private to this file, so no wide instruction can reach a processor that lacks it.
 
+#include <initializer_list>
 #include <new>
 #include <type_traits>
 #include <utility>

@@ -48,6 +48,7 @@ class Half {
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       in_range = emissions.compute(chunk);
       if (!in_range) return;
+      if (chunk % 4096 == 4095) lattice.floor_exponents();
       if (wants_gradient_ && !records_ && chunk % segment_ == 0) {
         copy(lattice.slots, saved(chunk), needed(chunk, {0, lattice.vectors}));
       }

@@ -60,6 +60,15 @@ struct Lattice {
     slots[0].blank.exponent[0] = 0;
   }
 
+  // A frame lowers an exponent by less than 2^7. Doing this now and then keeps them from wrapping.
+  void floor_exponents() {
+    for (int k = 0; k < vectors; ++k) {
+      for (Int* exponent : {&slots[k].blank.exponent, &slots[k].label.exponent}) {
+        *exponent = N::max(*exponent, N::splat(N::kZero));
+      }
+    }
+  }
+
   // Takes `steps` frames. `shares`, unless null, receives steps * range.size() entries.
   void advance(Table table, int blank, Range range, int steps, Shares* shares) {
     spread(table.probabilities, range, tile);

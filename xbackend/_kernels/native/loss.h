@@ -33,7 +33,6 @@ class Loss {
   using N = Lanes<R>;
   using Integer = typename N::Integer;
   static constexpr int W = N::kWidth;
-  static constexpr int kMostFrames = N::kSingle ? 1 << 21 : 1 << 30;  // before an exponent can wrap
 
   void reserve(Arena& arena, const Utterance& utterance) {
     utterance_ = utterance;
@@ -101,9 +100,7 @@ class Loss {
   }
 
   double join_halves() {
-    if (!halves_[0].in_range || !halves_[1].in_range || utterance_.frames > kMostFrames) {
-      return kUnresolved;
-    }
+    if (!halves_[0].in_range || !halves_[1].in_range) return kUnresolved;
     Integer top = N::kZero;
     for_middle_states([&](R, Integer exponent, R*, R*) { top = larger(top, exponent); });
     if (top < N::kZero / 2) return kUnresolved;
