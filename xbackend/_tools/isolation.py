@@ -15,7 +15,8 @@ from xbackend._training.preflight import Finding
 
 _LINES_SHOWN = 12
 _BOOTSTRAP = (
-    "import json, sys; sys.path[:], *order = json.loads(sys.argv[1]); "
+    "import faulthandler, json, sys; limit, sys.path[:], *order = json.loads(sys.argv[1]); "
+    "faulthandler.dump_traceback_later(limit + 10, exit=True); "  # in case the doctor is killed
     "from xbackend._tools.trials import main; main(*order)"
 )
 # A trial is a job of its own, also when the doctor runs inside one.
@@ -72,7 +73,9 @@ def run(
     """
     with tempfile.TemporaryDirectory(prefix="xbackend-doctor-") as folder:
         report, log = Path(folder, "report"), Path(folder, "log")
-        order = json.dumps([[str(each) for each in sys.path], str(report), trial, arguments])
+        order = json.dumps(
+            [float(timeout), list(map(str, sys.path)), str(report), trial, arguments]
+        )
         failure = _wait([*launcher, sys.executable, "-c", _BOOTSTRAP, order], log, timeout)
         if not failure and report.exists():
             findings, gpus = json.loads(report.read_text())

@@ -53,7 +53,9 @@ def check_driver() -> Finding:
             "Start Docker with --gpus all.",
         )
     if found.version is None:
-        return Finding("driver", "ok", "There is no NVIDIA driver, so only the CPU is used.")
+        return Finding(
+            "driver", "ok", "There is no NVIDIA driver. (Docker hides it without --gpus.)"
+        )
     message = f"It runs CUDA up to {_dotted(found.version)} and sees {len(found.cards)} GPU(s)."
     return Finding("driver", "ok", message)
 
