@@ -12,20 +12,14 @@ import warnings
 
 import numpy as np
 import torch
+from ctc import SHAPES
 from ctc_contenders import Batch
 
 import xbackend as xb
 from xbackend._core import registry
 from xbackend.errors import SlowPathWarning
 
-SHAPES = [
-    (64, 150, 40, 28),
-    (32, 150, 20, 5000),
-    (32, 400, 80, 500),
-    (16, 800, 250, 32),
-    (2, 4000, 800, 32),
-    (1, 20, 5, 28),
-]
+CALL_OVERHEAD = (1, 20, 5, 28)
 OURS = "xbackend, PyTorch"
 
 
@@ -144,7 +138,7 @@ def main():
         f"cuDNN {torch.backends.cudnn.version()}, {options.dtype}\n\n"
         "| B, T, L, V | CTC | ms | times xbackend's | gradient error |\n|---|---|---|---|---|"
     )
-    for shape in SHAPES:
+    for shape in (*SHAPES, CALL_OVERHEAD):
         report(shape, options.device, options.dtype, options.rounds, options.calls)
 
 

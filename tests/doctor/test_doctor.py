@@ -95,13 +95,14 @@ def test_a_hang_is_a_finding_and_leaves_no_process(plant, tmp_path):
     pytest.fail("the trial's child lives on")
 
 
-def test_a_wrong_gradient_is_an_error(backend, plant):
+@pytest.mark.chainer
+def test_a_wrong_gradient_is_an_error(plant):
     plant("""
         from xbackend._kernels import cpu
         right = cpu.loss_and_gradient
         cpu.loss_and_gradient = lambda logits, problem, weight, team: right(logits, problem, 1.001)
     """)
-    finding = trial("ctc", "trial", backend, "cpu")["trial"]
+    finding = trial("ctc", "trial", "chainer", "cpu")["trial"]
     assert finding.status == "error" and "wrong numbers" in finding.message
 
 

@@ -38,6 +38,9 @@ class GpuTensor(torch.Tensor):
     def __repr__(self):
         return f"GpuTensor({self.on_host}, {self.device})"
 
+    def tolist(self):
+        return self.cpu().tolist()
+
     def data_ptr(self):
         storage = self.on_host.untyped_storage()
         simulator.allow(storage, self.device.index, storage.data_ptr(), storage.nbytes())

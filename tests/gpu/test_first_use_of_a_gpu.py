@@ -71,6 +71,14 @@ def test_a_card_too_old_warns_once(cupy, monkeypatch):
     assert "cuda:0" in message and "sm_61, and this NVRTC starts at sm_70" in message
 
 
+@pytest.mark.filterwarnings("error::xbackend.errors.SlowPathWarning")
+def test_the_slower_path_can_be_refused_for_good(cupy, monkeypatch):
+    monkeypatch.setattr(pretend_cupy.card, "architecture", "61")
+    for _ in range(2):
+        with pytest.raises(SlowPathWarning):
+            xb.ctc_loss(cupy.asarray(LOGITS), TARGETS)
+
+
 def test_a_driver_that_refuses_the_code_warns_once(cupy, monkeypatch):
     def refuse(self, code):
         raise RuntimeError("CUDA_ERROR_UNSUPPORTED_PTX_VERSION")

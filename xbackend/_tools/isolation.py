@@ -21,12 +21,20 @@ _BOOTSTRAP = (
 )
 # A trial is a job of its own, also when the doctor runs inside one.
 _OF_A_JOB = ("RANK", "WORLD_SIZE", "MASTER_", "SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "MPI_LOCAL")
-_LOOPBACK = {"HYDRA_IFACE": "lo", "OMPI_MCA_btl_tcp_if_include": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# Each names the network interface of NCCL, or of one of MPI's launchers and transports.
+_INTERFACES = (
+    "NCCL_SOCKET_IFNAME",
+    "HYDRA_IFACE",
+    "OMPI_MCA_btl_tcp_if_include",
+    "FI_SOCKETS_IFACE",
+    "FI_TCP_IFACE",
+    "UCX_NET_DEVICES",
+)
 
 
 def _environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_JOB)}
-    loopback = _LOOPBACK if sys.platform == "linux" else {}
+    loopback = dict.fromkeys(_INTERFACES, "lo") if sys.platform == "linux" else {}
     return {"NCCL_DEBUG": "WARN", **kept, **loopback, "PYTHONFAULTHANDLER": "1"}
 
 

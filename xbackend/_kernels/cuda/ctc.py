@@ -120,13 +120,13 @@ def forward(
             losses, lattices = launches.losses(path.kernels, memory, logits, problem, want_gradient)
         return losses, lattices if want_gradient else None
     if path.cause and path.cause not in _warned:
-        _warned.add(path.cause)
         warnings.warn(
             f"CTC on {memory.device} copies the logits to the CPU, which is slower. {path.cause} "
             "`xbackend doctor` says more.",
             SlowPathWarning,
             stacklevel=2,
         )
+        _warned.add(path.cause)  # not reached when the warning is an error, so it stays one
     weight = 1.0 if want_gradient else None
     losses, gradient = cpu.loss_and_gradient(cpu.widened(memory.to_host(logits)), problem, weight)
     with np.errstate(over="ignore"):
