@@ -251,21 +251,30 @@ def test_sparse_gradients_checkpointing_and_wrappers(open_job, kind):
         toys.assert_same(state, expected, 1e-12)
 
 
-def count_collectives(world, kinds):
+def count_collectives(world, kinds, stat):
     import torch
 
-    model = toys.layers("pytorch", *kinds)
-    updater = toys.updater(world, loss_fn=toys.square_loss, made=model)
+    def loss_fn(model, batch):
+        return xb.Loss(toys.square_loss(model, batch), stats={stat: world.rank})
+
+    updater = toys.updater(world, loss_fn=loss_fn, made=toys.layers("pytorch", *kinds))
     list(updater.run([SINGLES] * 3))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        updater.update(SINGLES, SINGLES, SINGLES)
+        assert updater.update(SINGLES, SINGLES, SINGLES).stats == {stat: 0.5}
     names = [event.name for event in profile.events()]
     assert "DistributedDataParallel.forward" in names
-    return sorted(name for name in names if name.startswith("gloo:"))
+    return sorted(name.removeprefix("gloo:") for name in names if name.startswith("gloo:"))
 
 
 @pytest.mark.pytorch
-@pytest.mark.parametrize(("kinds", "reductions"), [(["linear"], 1), (["linear", "norm"], 2)])
-def test_a_step_has_one_small_collective_beyond_gradients_and_buffers(open_job, kinds, reductions):
-    for collectives in open_job("pytorch", 2)(count_collectives, kinds):
-        assert collectives == ["gloo:all_gather"] + ["gloo:all_reduce"] * reductions
+@pytest.mark.parametrize(
+    ("kinds", "stat", "expected"),
+    [
+        (["linear"], "a", ["all_reduce"]),
+        (["linear", "norm"], "a", ["all_reduce", "all_reduce"]),
+        (["linear"], "a" * 3000, ["all_gather", "all_reduce"]),
+    ],
+    ids=["gradients", "and buffers", "and a long report"],
+)
+def test_the_collectives_of_a_step_on_three_batches(open_job, kinds, stat, expected):
+    assert open_job("pytorch", 2)(count_collectives, kinds, stat) == [expected] * 2

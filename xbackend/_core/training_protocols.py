@@ -11,6 +11,8 @@ from xbackend._core.protocols import Array, HostArray, Model
 # Takes a replica. Returns a scalar to differentiate and its factor, or None for no gradient.
 Forward = Callable[[Model], tuple[Array, float] | None]
 Pass = tuple[int, Forward]  # with the index of its replica in this process
+# Takes the names of the parameters that had no gradient here. Returns a message for all ranks.
+Compose = Callable[[Collection[str]], bytes]
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,19 @@ class Engine(Protocol):
     replicas: Sequence[Model]  # unwrapped; the first is the user's own model
 
     def refresh(self) -> None:
-        """Make the other replicas of this process equal to the first."""
+        """Take in changes to the first replica, and make the others equal to it."""
 
     def stamp(self) -> object:
         """A cheap value that changes when a parameter or buffer is written."""
 
-    def digest(self) -> bytes:
+    def digest(self) -> int:
         """Equal on ranks whose parameters and buffers are equal."""
 
-    def gradients(self, passes: Sequence[Pass]) -> Collection[str]:
-        """Sum the passes' gradients over all ranks. Return the names that had none here."""
+    def gradients(self, passes: Sequence[Pass], compose: Compose) -> list[bytes] | None:
+        """Run the passes, call `compose` once, and sum the gradients over all ranks.
+
+        Return every rank's message if they could travel with the gradients.
+        """
 
     def gradient_norm(self, unused: Collection[str]) -> float | None:
         """Drop the gradients of `unused`, and measure the sum. None if no gradient is left."""
@@ -132,6 +137,9 @@ class Optimizers(Protocol):
 
     def step(self, optimizer: Any) -> None:
         """Update, once each, the parameters that have a gradient."""
+
+    def may_draw(self, optimizer: Any) -> bool:
+        """False if `step` is known to use no random numbers, which saves seeding them."""
 
     def start_scheduler(self, schedule: Any, optimizer: Any) -> Callable[[], None] | None:
         """What advances `schedule` by a step; None unless it is the framework's own kind."""

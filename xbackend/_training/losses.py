@@ -25,15 +25,24 @@ class Loss:
     stats: Mapping[str, Any] | None = None
 
 
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_) or registry.array_backend(value) is not None
+
+
+def is_scalar(value: Any) -> bool:
+    return _is_numeric(value) and math.prod(getattr(value, "shape", ())) == 1
+
+
 def _require_scalar(value: Any, what: str) -> None:
-    if not (isinstance(value, Real | np.bool_) or registry.array_backend(value)):
+    if not _is_numeric(value):
         raise UnsupportedTypeError(
             f"{what} is a {type(value).__qualname__}. loss_fn must return a scalar, a Loss, or "
             "(loss, stats, weight), with a number or a scalar array for each."
         )
-    shape = tuple(getattr(value, "shape", ()))
-    if math.prod(shape) != 1:
-        raise ArgumentError(f"{what} has shape {shape}. loss_fn must reduce it to a mean.")
+    if not is_scalar(value):
+        raise ArgumentError(
+            f"{what} has shape {tuple(value.shape)}. loss_fn must reduce it to a mean."
+        )
 
 
 def number(value: Any) -> float:

@@ -16,12 +16,18 @@ _MIXED_DEVICES = re.compile(
     r"array types are mixed|numpy and cupy|Unsupported type <class 'numpy\.ndarray'>",
     re.IGNORECASE,
 )
+_WANTS_HOST = re.compile(r"should be a 1D CPU int64 tensor, but got 1D (?!cpu)")
 
 
 def explain(
     error: Exception, model: Model, batch: Any, device: Device, keep_on_host: Collection[Any]
 ) -> DeviceError | None:
     """A fuller error to raise from `error`, if that is about mixed devices."""
+    if _WANTS_HOST.search(str(error)):
+        return DeviceError(
+            f"loss_fn failed with {type(error).__name__}: {error}\nThe batch was sent to {device}. "
+            "Name the keys of its lengths in the Updater's keep_on_host."
+        )
     if not _MIXED_DEVICES.search(str(error)):
         return None
     backend, bare = registry.open_model(model, "Updater")

@@ -133,6 +133,9 @@ class Descent:
             )
         return float(rate)
 
+    def may_draw(self) -> bool:
+        return self._optimizers.may_draw(self._optimizer)
+
     def step(self, rate: float) -> None:
         if self.function is not None:
             rates = [rate * ratio for ratio in self._ratios]

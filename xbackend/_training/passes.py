@@ -11,7 +11,7 @@ import numpy as np
 
 from xbackend._core import registry, seeding
 from xbackend._core.protocols import Array, Model
-from xbackend._core.training_protocols import Engine
+from xbackend._core.training_protocols import Compose, Engine
 from xbackend._training import misplacement, parts, shares
 from xbackend._training.losses import SkipBatch, Tally, read_loss
 from xbackend._training.replicas import Replicas, Snapshot
@@ -36,6 +36,8 @@ class Recipe:
 def generators_preserved(world: World) -> Iterator[None]:
     """Replicas draw differently in a step, but the program's own draws must stay in step."""
     python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    if "key" in (inner := numpy_state["state"]):
+        inner["key"] = inner["key"].tolist()  # NumPy reads it back an item at a time
     try:
         with parts.generators(world.backend).preserved(world.devices):
             yield
@@ -112,13 +114,20 @@ class Passes:
         self.fed.add(share.replica)
         return value, weight * scale
 
-    def train(self, work: shares.Work, scale: float) -> Collection[str]:
-        """Return the names of the parameters that had no gradient in this process."""
-        unused = self._engine.gradients(
-            [(each.replica, functools.partial(self._train_on, each, scale)) for each in work.shares]
+    def train(self, work: shares.Work, scale: float, compose: Compose) -> list[bytes] | None:
+        """As `Engine.gradients`. The tally is complete when `compose` is called."""
+
+        def count_and_compose(unused: Collection[str]) -> bytes:
+            self._count_losses()
+            return compose(unused)
+
+        return self._engine.gradients(
+            [
+                (each.replica, functools.partial(self._train_on, each, scale))
+                for each in work.shares
+            ],
+            count_and_compose,
         )
-        self._count_losses()
-        return unused
 
     def evaluate(self, work: shares.Work, index: int) -> None:
         for share in work.shares:

@@ -23,7 +23,7 @@ _SHARING = "sharing the weights"
 class Drift:
     """How one rank's model has changed other than by a step."""
 
-    digest: bytes | None  # None unless something has written to it
+    digest: int | None  # None unless something has written to it
     newly_shaped: tuple[str, ...]
 
 
@@ -63,7 +63,7 @@ class Replicas:
         if self._world.size > 1:
             self._stamp = self._engine.stamp()
 
-    def edit_digest(self) -> bytes | None:
+    def edit_digest(self) -> int | None:
         edited = self._world.size > 1 and self._engine.stamp() != self._stamp
         return self._engine.digest() if edited else None
 
@@ -77,7 +77,7 @@ class Replicas:
                     found.setdefault(name, state[name])
         return found
 
-    def drift(self, digest: bytes | None) -> Drift:
+    def drift(self, digest: int | None) -> Drift:
         return Drift(digest, tuple(self._shaped_values(self.unshaped)))
 
     @staticmethod
@@ -95,6 +95,7 @@ class Replicas:
             if names_here := [name for name in drift.newly_shaped if name in self.unshaped]:
                 self._share(rank, names_here)
                 self.unshaped = [name for name in self.unshaped if name not in names_here]
+        self._engine.refresh()
         self.settle()
 
     def _share(self, root: int, names: Collection[str]) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import pickle
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -215,9 +216,9 @@ class Updater:
 
         That pass is in evaluation mode, so that no statistic moves and dropout draws nothing.
         """
+        passes = self._passes()
         digest = self._replicas.edit_digest()
         if self._replicas.unshaped and not self._has_probed:
-            passes = self._passes()
             with self._engine.evaluating():
                 passes.evaluate(work, 0)
         self._has_probed = True
@@ -231,8 +232,8 @@ class Updater:
             if self._replicas.unshaped and not self._has_probed:
                 self._align(work, "the first update")
             while True:
-                digest = self._replicas.edit_digest()
                 passes = self._passes()
+                digest = self._replicas.edit_digest()
                 try:
                     gathered = self._attempt(passes, work, rate, digest)
                     if not self._replicas.have_drifted([each.drift for each in gathered]):
@@ -245,12 +246,13 @@ class Updater:
                 self._replicas.reconcile([each.drift for each in gathered])
 
     def _attempt(
-        self, passes: Passes, work: Work, rate: float | None, digest: bytes | None
+        self, passes: Passes, work: Work, rate: float | None, digest: int | None
     ) -> list[Report]:
         peers = self.world._peers
-        with peers.guarded(_UPDATE) if peers else contextlib.nullcontext():
-            unused = passes.train(work, self._counts.loss_scale or 1.0)
-            report = Report(
+        gathered: list[Report] = []
+
+        def compose(unused: Collection[str]) -> bytes:
+            own = Report(
                 self.step,
                 rate,
                 work.batches,
@@ -262,7 +264,15 @@ class Updater:
                 self._replicas.drift(digest),
                 stopping.requested(),
             )
-            gathered: list[Report] = self.world._gather(report, _UPDATE)
+            gathered.append(own)
+            return pickle.dumps(own) if peers else b""
+
+        with peers.guarded(_UPDATE) if peers else contextlib.nullcontext():
+            messages = passes.train(work, self._counts.loss_scale or 1.0, compose)
+            if messages is None:
+                gathered = self.world._gather(gathered[0], _UPDATE)
+            else:
+                gathered = [pickle.loads(message) for message in messages]
         reports.check(gathered)
         return gathered
 
@@ -286,7 +296,8 @@ class Updater:
             self._replicas.average_buffers(changed, passes.fed, sum(each.fed for each in gathered))
             clip = min(1.0, self._clip_norm / (norm + 1e-6)) if self._clip_norm else 1.0
             self._engine.scale_gradients(to_mean * clip)
-            passes.seed_optimizer()
+            if self._descent.may_draw():
+                passes.seed_optimizer()
             self._descent.step(rate)
             self._counts.took_step()
         else:

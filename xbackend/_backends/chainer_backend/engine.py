@@ -12,9 +12,10 @@ import numpy as np
 from xbackend._backends.chainer_backend import arrays, models
 from xbackend._backends.chainer_backend.group import MpiGroup
 from xbackend._backends.chainer_backend.parallel import GradientUpdater, unique_parameters
+from xbackend._core import cupy_arrays
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array
-from xbackend._core.training_protocols import Forward, Pass
+from xbackend._core.training_protocols import Compose, Forward, Pass
 from xbackend.errors import ArgumentError
 
 
@@ -35,13 +36,18 @@ def copy_of(value: Any) -> Any:
         return value.copy() if _is_array(value) else value
 
 
-def _differs(before: Any, after: Any) -> bool:
-    with _on_device_of(before):
-        return bool((before != after).any() if _is_array(before) else before != after)
+def _fetched(scalars: Sequence[Any]) -> list[Any]:
+    """Plain numbers, with one wait for the GPU that some of `scalars` are on."""
+    on_gpu = [each for each in scalars if cupy_arrays.is_cupy_array(each)]
+    stacked = chainer.backend.get_array_module(*on_gpu).stack(on_gpu).tolist() if on_gpu else []
+    from_gpu = iter(stacked)
+    return [next(from_gpu) if cupy_arrays.is_cupy_array(each) else each for each in scalars]
 
 
 def differ(pairs: Sequence[tuple[Any, Any]]) -> list[bool]:
-    return [_differs(before, after) for before, after in pairs]
+    with _on_device_of(next((before for before, _ in pairs if _is_array(before)), None)):
+        flags = [(old != new).any() if _is_array(old) else old != new for old, new in pairs]
+        return [bool(flag) for flag in _fetched(flags)]
 
 
 def _squared_norm(gradient: Array) -> Array:
@@ -53,7 +59,7 @@ def _bit_sum(value: Any) -> Any:
     """Sums of integers do not depend on the order of addition."""
     if not _is_array(value) or value.dtype.kind not in "biuf":
         return value
-    return int(value.ravel().view(f"u{value.dtype.itemsize}").sum(dtype=np.uint64))
+    return value.ravel().view(f"u{value.dtype.itemsize}").sum(dtype=np.uint64)
 
 
 class ChainerEngine:
@@ -86,13 +92,13 @@ class ChainerEngine:
         """Chainer keeps no count of writes."""
         return self.digest()
 
-    def digest(self) -> bytes:
+    def digest(self) -> int:
         weights = (each.array for each in self._model.params())
         with chainer.using_device(self._devices[0]):
             sums = [_bit_sum(each) for each in (*weights, *models.buffers(self._model).values())]
-        return zlib.crc32(repr(sums).encode()).to_bytes(4, "little")
+            return zlib.crc32(repr(_fetched(sums)).encode())
 
-    def gradients(self, passes: Sequence[Pass]) -> Collection[str]:
+    def gradients(self, passes: Sequence[Pass], compose: Compose) -> list[bytes] | None:
         # Taken first: the passes may shape a parameter on some ranks only.
         self._trained = {
             name: parameter
@@ -107,12 +113,12 @@ class ChainerEngine:
         for name, parameter in self._parallel.named.items():
             if name not in self._trained:
                 parameter.cleargrad()
-        unused = [name for name, parameter in self._trained.items() if parameter.grad is None]
-        self._waiting(True)
+        compose([name for name, parameter in self._trained.items() if parameter.grad is None])
         if self._group is not None:
+            self._waiting(True)
             with chainer.using_device(self._devices[0]):
                 self._sum_over_ranks(self._group)
-        return unused
+        return None
 
     def _sum_over_ranks(self, group: MpiGroup) -> None:
         """In one packed buffer: ChainerMN passes over a gradient that is not contiguous."""

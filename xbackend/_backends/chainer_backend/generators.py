@@ -33,5 +33,7 @@ def preserved(devices: Sequence[Device]) -> Iterator[None]:
 
 def reseed(value: int, device: Device) -> None:
     if device.type == "cuda":
+        # Counter-based, so that a new generator sets up no table of states.
+        method = cuda.cupy.cuda.curand.CURAND_RNG_PSEUDO_PHILOX4_32_10
         with cuda.Device(device.index):
-            cuda.cupy.random.set_random_state(cuda.cupy.random.RandomState(value))
+            cuda.cupy.random.set_random_state(cuda.cupy.random.RandomState(value, method))

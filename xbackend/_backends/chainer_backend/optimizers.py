@@ -186,6 +186,11 @@ def step(optimizer: base.Optimizer) -> None:
         optimizer.update()
 
 
+def may_draw(optimizer: base.Optimizer) -> bool:
+    """Any parameter's rule can have a hook such as GradientNoise."""
+    return True
+
+
 def start_scheduler(schedule: Any, optimizer: base.Optimizer) -> Callable[[], None] | None:
     """Chainer's schedulers are Trainer extensions, which ask the Trainer for the optimizer."""
     if not isinstance(schedule, training.Extension):

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-import itertools
+import math
 import warnings
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,10 @@ from torch import nn
 from xbackend._backends.torch_backend import arrays, models
 from xbackend._backends.torch_backend.parallel import Reduction
 from xbackend._core.devices import Device
-from xbackend._core.training_protocols import Forward, Pass
+from xbackend._core.training_protocols import Compose, Forward, Pass
 from xbackend.errors import ArgumentError
 
-_PARALLEL = nn.DataParallel | nn.parallel.DistributedDataParallel
+_LAZY = nn.parameter.UninitializedTensorMixin
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -29,14 +30,16 @@ def copy_of(value: torch.Tensor) -> torch.Tensor:
 
 
 def differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
-    return [not torch.equal(before, after) for before, after in pairs]
+    if all(before.is_cpu for before, _ in pairs):
+        return [not torch.equal(before, after) for before, after in pairs]
+    return torch.stack([(before != after).any() for before, after in pairs]).tolist()  # one wait
 
 
 def _without_parallel_wrappers(model: nn.Module) -> nn.Module:
     """The engine does their work. `torch.compile` stays, unless one of them is inside it."""
-    while isinstance(model, _PARALLEL):
+    while isinstance(model, models.PARALLEL_WRAPPERS):
         model = model.module
-    if isinstance(getattr(model, "_orig_mod", None), _PARALLEL):
+    if isinstance(getattr(model, "_orig_mod", None), models.PARALLEL_WRAPPERS):
         warnings.warn(
             "The Updater does the work of the parallel wrapper inside torch.compile, so the model "
             "runs uncompiled. Compile the bare model instead.",
@@ -73,31 +76,38 @@ class TorchEngine:
         self._reduction: Reduction | None = None
         self._trained: dict[str, nn.Parameter] = {}
         self._gradients: list[torch.Tensor] = []
+        self.refresh()
 
     def refresh(self) -> None:
-        """This process has no other replica."""
+        """There is no other replica. Walk the model, once a step, in case it has changed."""
+        self._layers = list(self.replicas[0].named_modules())
+        first_names: dict[int, tuple[str, nn.Parameter]] = {}
+        for prefix, layer in self._layers:
+            for name, each in layer._parameters.items():
+                if each is not None and not isinstance(each, _LAZY):
+                    first_names.setdefault(id(each), (f"{prefix}.{name}", each))
+        self._parameters = dict(first_names.values())
 
     def _tensors(self) -> list[torch.Tensor]:
-        held = (
-            itertools.chain(layer._parameters.values(), _saved_buffers(layer))
-            for layer in self.replicas[0].modules()
-        )
-        return [
+        buffers = [
             each
-            for each in itertools.chain.from_iterable(held)
-            if each is not None and not nn.parameter.is_lazy(each)
+            for _, layer in self._layers
+            for name, each in layer._buffers.items()
+            if not (each is None or isinstance(each, _LAZY))
+            and name not in layer._non_persistent_buffers_set
         ]
+        return [*self._parameters.values(), *buffers]
 
     def stamp(self) -> object:
         return [(each.data_ptr(), each._version) for each in self._tensors()]
 
-    def digest(self) -> bytes:
+    def digest(self) -> int:
         # Integer sums of the bits do not depend on the order of addition.
         bits = (each.detach().contiguous().view(-1).view(torch.uint8) for each in self._tensors())
         sums = [
             each.view(torch.int16 if len(each) % 2 == 0 else torch.uint8).sum() for each in bits
         ]
-        return hash(tuple(int(each) for each in sums)).to_bytes(8, "little", signed=True)
+        return zlib.crc32(arrays.to_numpy(torch.stack(sums)).tobytes())
 
     def _call(self, forward: Forward) -> Any:
         if self._precision == "float32":
@@ -105,23 +115,22 @@ class TorchEngine:
         with torch.autocast(self._device_type, getattr(torch, self._precision)):
             return forward(self._model)
 
-    def gradients(self, passes: Sequence[Pass]) -> Collection[str]:
+    def gradients(self, passes: Sequence[Pass], compose: Compose) -> list[bytes] | None:
         self._gradients, self._trained = [], {}
-        for name, parameter in self.replicas[0].named_parameters():
-            if not nn.parameter.is_lazy(parameter):
-                parameter.grad = None
-                if parameter.requires_grad:
-                    self._trained[name] = parameter
+        for name, parameter in self._parameters.items():
+            parameter.grad = None
+            if parameter.requires_grad:
+                self._trained[name] = parameter
         losses = [functools.partial(self._call, forward) for _, forward in passes]
         with torch.enable_grad():
             if self._size > 1 and self._trained:
-                return self._reduced(losses)
+                return self._reduced(losses, compose)
             for loss in losses:
                 _backward(loss())
-        self._waiting(True)
-        return [name for name, parameter in self._trained.items() if parameter.grad is None]
+        compose([name for name, parameter in self._trained.items() if parameter.grad is None])
+        return None
 
-    def _reduced(self, losses: Sequence[Callable[[], Any]]) -> list[str]:
+    def _reduced(self, losses: Sequence[Callable[[], Any]], compose: Compose) -> list[bytes] | None:
         trained = list(self._trained.values())
         if self._reduction is None or not self._reduction.covers(trained):
             self._drop_reduction()
@@ -131,11 +140,12 @@ class TorchEngine:
         try:
             for loss in losses[:-1]:
                 _backward(loss())
-            self._reduction.finish(losses[-1] if losses else lambda: None, _backward)
+            self._reduction.last_pass(losses[-1] if losses else lambda: None, _backward)
+            unused = [name for index, name in enumerate(self._trained) if index not in used]
+            return self._reduction.finish(compose(unused))
         except BaseException:
             self._drop_reduction()  # DDP cannot start a step while one is unfinished
             raise
-        return [name for index, name in enumerate(self._trained) if index not in used]
 
     def _drop_reduction(self) -> None:
         if self._reduction is not None:
@@ -145,11 +155,13 @@ class TorchEngine:
     def gradient_norm(self, unused: Collection[str]) -> float | None:
         for name in unused:
             self._trained[name].grad = None
-        self._gradients = [each.grad for each in self._trained.values() if each.grad is not None]
+        self._gradients = [
+            grad for each in self._trained.values() if (grad := each.grad) is not None
+        ]
         if not self._gradients:
             return None
-        norm = nn.utils.get_total_norm([_norm_operand(each) for each in self._gradients])
-        return float(norm) * self._size  # DDP has divided by it
+        norms = torch._foreach_norm([_norm_operand(each) for each in self._gradients])
+        return math.hypot(*torch.stack(norms).tolist()) * self._size  # DDP has divided by it
 
     def scale_gradients(self, factor: float) -> None:
         if self._gradients:
@@ -170,11 +182,6 @@ class TorchEngine:
 
     def infer(self, replica: int, forward: Forward) -> None:
         self._call(forward)
-
-
-def _saved_buffers(layer: nn.Module) -> Iterator[torch.Tensor | None]:
-    unsaved = layer._non_persistent_buffers_set
-    return (buffer for name, buffer in layer._buffers.items() if name not in unsaved)
 
 
 def make_engine(

@@ -11,13 +11,15 @@ from xbackend._backends.torch_backend import arrays
 from xbackend._core.devices import CPU, Device
 from xbackend._core.protocols import HostArray
 
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
 
 def is_model(obj: object) -> bool:
     return isinstance(obj, nn.Module)
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, PARALLEL_WRAPPERS):
         return module.module
     # Importing torch._dynamo takes seconds, and no compiled module exists before it.
     compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)

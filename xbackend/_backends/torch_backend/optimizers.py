@@ -39,6 +39,11 @@ def step(optimizer: optim.Optimizer) -> None:
     optimizer.step()
 
 
+def may_draw(optimizer: optim.Optimizer) -> bool:
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(hooks) or type(optimizer) not in _CLASSES.values()
+
+
 def start_scheduler(schedule: Any, optimizer: optim.Optimizer) -> Callable[[], None] | None:
     if isinstance(schedule, optim.lr_scheduler.ReduceLROnPlateau):
         raise ArgumentError(

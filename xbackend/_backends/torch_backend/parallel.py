@@ -4,8 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+
+from xbackend.errors import ArgumentError
 
 
 class _NoGradient(torch.autograd.Function):
@@ -34,11 +37,44 @@ class _LossModule(nn.Module):
         return loss()
 
 
+class _Mailbox:
+    """A parameter whose gradient carries a short message from each rank.
+
+    A rank fills its own row and leaves the others 0, so DDP's all-reduce gathers them. That saves
+    a round trip a step, which on a small model is a tenth of the step.
+    """
+
+    _WORDS = 1024  # of 16 bits, which survive DDP's division in float32
+    _TOO_LONG = 0xFFFF
+
+    def __init__(self, device: torch.device) -> None:
+        self._rank, self._size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self.parameter = nn.Parameter(
+            torch.zeros(self._size, 1 + self._WORDS, dtype=torch.float32, device=device)
+        )
+
+    def gradient(self, message: bytes) -> torch.Tensor:
+        rows = np.zeros(self.parameter.shape, np.float32)
+        if len(message) > 2 * self._WORDS:
+            rows[self._rank, 0] = self._TOO_LONG
+        else:
+            rows[self._rank, 0] = len(message)
+            rows[self._rank, 1:] = np.frombuffer(message.ljust(2 * self._WORDS, b"\0"), "<u2")
+        self.parameter.grad = None
+        return torch.from_numpy(rows).to(self.parameter.device)
+
+    def messages(self) -> list[bytes] | None:
+        rows = np.rint(self.parameter.grad.cpu().numpy() * self._size).astype("<u2")
+        if self._TOO_LONG in rows[:, 0]:
+            return None
+        return [row[1:].tobytes()[: row[0]] for row in rows]
+
+
 class Reduction:
     """Averages the gradients of `trained` over the ranks, overlapped with the last backward.
 
-    DDP waits for every parameter. After the real backward, a second one reaches those that the
-    first did not, which needs neither find_unused_parameters nor its collective.
+    DDP waits for every parameter. After the real backward, a second one reaches the mailbox and
+    the parameters that the first did not, so find_unused_parameters is not needed.
     """
 
     def __init__(
@@ -52,19 +88,23 @@ class Reduction:
             and layer.sparse
             and layer.weight.requires_grad
         ]
-        self._pending: set[int] = set()
+        if any(layer.weight.is_cuda for layer in self._sparse):
+            raise ArgumentError(
+                "NCCL cannot sum the sparse gradient of an embedding. Make it with sparse=False."
+            )
+        self._reached: set[int] = set()
         self.used: set[int] = set()
         # Hooks on the graph's nodes leave nothing on the user's parameters.
         self._nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in trained]
         self._hooks = [
-            node.register_prehook(
-                functools.partial(_note, index, self._pending, self.used, waiting)
-            )
+            node.register_prehook(functools.partial(_note, index, self._reached, self.used))
             for index, node in enumerate(self._nodes)
         ]
+        self._mailbox = _Mailbox(trained[0].device)
         waiting(True)
         self._ddp = nn.parallel.DistributedDataParallel(
-            _LossModule(trained, self._sparse), gradient_as_bucket_view=True
+            _LossModule([self._mailbox.parameter, *trained], self._sparse),
+            gradient_as_bucket_view=True,
         )
         waiting(False)
 
@@ -75,8 +115,8 @@ class Reduction:
         for hook in self._hooks:
             hook.remove()
 
-    def finish(self, loss: Callable[[], Any], backward: Callable[[Any], None]) -> None:
-        """Run a step's last pass. Earlier passes go around DDP, and only accumulate."""
+    def last_pass(self, loss: Callable[[], Any], backward: Callable[[Any], None]) -> None:
+        """Earlier passes of a step go around DDP, and only accumulate."""
 
         def local_loss() -> Any:
             self._waiting(False)
@@ -87,26 +127,28 @@ class Reduction:
         for layer in self._sparse:
             if layer.weight.grad is None:
                 layer.weight.grad = _empty_rows(layer.weight)
-        self._pending.update(range(len(self._trained)))
+        self._reached.clear()
         backward(result)
-        if self._pending:
-            _NoGradient.apply(*(self._trained[index] for index in self._pending)).backward()
+
+    def finish(self, message: bytes) -> list[bytes] | None:
+        """Wait for the gradients. Return each rank's message, unless one was too long."""
+        roots, gradients = [self._mailbox.parameter], [self._mailbox.gradient(message)]
+        if len(self._reached) < len(self._trained):
+            missed = (
+                each for index, each in enumerate(self._trained) if index not in self._reached
+            )
+            roots.append(_NoGradient.apply(*missed))
+            gradients.append(None)
+        self._waiting(True)
+        torch.autograd.backward(roots, gradients)
+        return self._mailbox.messages()
 
 
-def _note(
-    index: int,
-    pending: set[int],
-    used: set[int],
-    waiting: Callable[[bool], None],
-    gradients: tuple[torch.Tensor | None],
-) -> None:
+def _note(index: int, reached: set[int], used: set[int], gradients: tuple[Any]) -> None:
     """A function, not a method: the node must hold nothing that holds the node."""
+    reached.add(index)
     if gradients[0] is not None:
         used.add(index)
-    if index in pending:
-        pending.remove(index)
-        if not pending:
-            waiting(True)
 
 
 def _empty_rows(weight: torch.Tensor) -> torch.Tensor:
