@@ -3,6 +3,7 @@
 Importing this package imports no framework and touches no GPU.
 """
 
+from xbackend import dropin
 from xbackend._backends.chainer_backend import compat as _chainer_compat
 from xbackend._core.devices import Device
 from xbackend._core.host import pad, to_numpy
@@ -21,23 +22,32 @@ from xbackend._params.access import (
     set_state,
     unwrap,
 )
+from xbackend._params.averaging import average_checkpoints
+from xbackend._params.comparison import Comparison, compare
+from xbackend._params.conversion import register_layer
+from xbackend._tools.doctor import Finding, diagnose
 from xbackend._training.batches import Batches
+from xbackend._training.checkpoints import load, save
 from xbackend._training.launching import launch
 from xbackend._training.losses import Loss, SkipBatch
 from xbackend._training.optimizers import make_optimizer, noam
 from xbackend._training.updater import Evaluation, Step, Updater
 from xbackend._training.world import World
-from xbackend.errors import InfeasibleTargetWarning, XBackendError
+from xbackend.errors import InfeasibleTargetWarning, SettingsWarning, SlowPathWarning, XBackendError
 
 __all__ = [
     "Alignment",
     "Batches",
+    "Comparison",
     "Device",
     "Evaluation",
+    "Finding",
     "InfeasibleTargetWarning",
     "LoadReport",
     "Loss",
+    "SettingsWarning",
     "SkipBatch",
+    "SlowPathWarning",
     "Span",
     "Step",
     "Updater",
@@ -45,21 +55,28 @@ __all__ = [
     "XBackendError",
     "add_arguments",
     "asarray",
+    "average_checkpoints",
     "backend_of",
+    "compare",
     "ctc_align",
     "ctc_greedy_decode",
     "ctc_loss",
     "device",
     "device_of",
+    "diagnose",
+    "dropin",
     "freeze",
     "get_state",
     "launch",
+    "load",
     "make_optimizer",
     "named_parameters",
     "noam",
     "pad",
     "pick",
+    "register_layer",
     "resolve_backend",
+    "save",
     "seed",
     "set_state",
     "to_device",

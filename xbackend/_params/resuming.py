@@ -16,6 +16,7 @@ from xbackend._params.protocols import models_of, optimizer_state_of
 from xbackend.errors import StateError
 
 WEIGHTS_ALONE = "To load the weights alone, call load(path, updater.model)."
+FILE_WINS = ", whose value is used"
 
 # The options of make_optimizer's algorithms. Each is off when it is absent.
 _PORTABLE_OPTIONS = (
@@ -174,7 +175,7 @@ class OptimizerPlan:
         for name, options in self._options.items():
             live = {k: v for k, v in self._live_options[name].items() if k not in scheduled}
             found += differences.of_settings("optimizer", _all_plain(live), _all_plain(options))
-        found = [f"{line}, whose value is used" for line in dict.fromkeys(found)]
+        found = [line + FILE_WINS for line in dict.fromkeys(found)]
         if fresh := [name for name in self._live["state"] if name not in self._state]:
             found.append(f"optimizer: the file has no state for {names.listing(fresh)}")
         # Of an LSTM cell's two biases, one gives the moments for both.
@@ -229,5 +230,5 @@ def plan_scheduler(
     found = differences.of_settings("scheduler", _all_plain(settings), _all_plain(state))
     return (
         lambda: part.restore_scheduler(scheduler, state),
-        [f"{line}, whose value is used" for line in found],
+        [line + FILE_WINS for line in found],
     )

@@ -114,7 +114,7 @@ def load(
             raise StateError(f"{source}: {error}") from error.__cause__
     differences = [*weights.report.differences, *found]
     if differences:
-        _warn(source, differences)  # first, since a filter may turn it into an error
+        warn_of(source, differences)  # first, since a filter may turn it into an error
     for change in (weights.apply, *changes):
         change()
     return dataclasses.replace(weights.report, extra=checkpoint.extra, differences=differences)
@@ -155,7 +155,7 @@ def _scheduled_options(updater: Updater) -> set[str]:
     return {"lr", "alpha"} if updater._descent.function is not None else set()
 
 
-def _warn(path: Path, differences: list[str]) -> None:
+def warn_of(path: Path | str, differences: list[str]) -> None:
     lines = differences[:_DIFFERENCES_SHOWN]
     if len(differences) > len(lines):
         lines.append(f"and {len(differences) - len(lines)} more, in the report's .differences")

@@ -1,0 +1,80 @@
+"""ESPnet 0.10.6, unmodified, on xbackend."""
+
+import json
+import subprocess
+import sys
+
+import espnet_e2e
+import numpy as np
+import pytest
+
+import xbackend as xb
+
+
+@pytest.mark.chainer
+def test_the_warpctc_layer_agrees_with_the_built_in_one():
+    import chainer
+    from espnet.nets.chainer_backend.ctc import CTC, WarpCTC
+
+    generator = np.random.default_rng(0)
+    frames = [generator.normal(size=(count, 4)).astype("f") for count in (12, 9, 5)]
+    labels = [chainer.Variable(np.array(each, "i")) for each in ([1, 2, 2, 3], [4, 1], [3])]
+    built_in, warp = CTC(5, 4, 0.0), WarpCTC(5, 4, 0.0)
+    warp.copyparams(built_in)
+    for layer in (built_in, warp):
+        layer.cleargrads()
+        layer(frames, labels).backward()
+    np.testing.assert_allclose(warp.loss.array, built_in.loss.array, rtol=1e-6)
+    np.testing.assert_allclose(warp.ctc_lo.W.grad, built_in.ctc_lo.W.grad, atol=1e-5)
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("reduce", [True, False])
+def test_the_pytorch_layers_warpctc_path_agrees_with_its_built_in_one(monkeypatch, reduce):
+    import torch
+    from espnet.nets.pytorch_backend.ctc import CTC
+
+    torch.manual_seed(0)
+    built_in = CTC(5, 4, 0.0, "builtin", reduce)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", "1.6.0")  # from 1.7 on, ESPnet overrides ctc_type
+        warp = CTC(5, 4, 0.0, "warpctc", reduce)
+    assert isinstance(warp.ctc_loss, xb.dropin.warpctc_pytorch.CTCLoss)
+    warp.load_state_dict(built_in.state_dict())
+    inputs = torch.randn(2, 9, 4), torch.tensor([9, 6]), torch.tensor([[1, 2, 2], [4, -1, -1]])
+    # Unreduced, ESPnet divides the built-in losses by B and warp-ctc's not at all.
+    losses = built_in(*inputs) * (1 if reduce else 2), warp(*inputs)
+    for loss in losses:
+        loss.sum().backward()
+    torch.testing.assert_close(losses[0].flatten(), losses[1].flatten())
+    torch.testing.assert_close(built_in.ctc_lo.weight.grad, warp.ctc_lo.weight.grad)
+
+
+def train(out, backend, devices, *flags):
+    flags = "--backend", backend, "--devices", devices, "--out", out, *flags
+    done = subprocess.run(
+        [sys.executable, espnet_e2e.__file__, *flags], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_e2e_trains_on_two_replicas(backend, tmp_path):
+    result = train(tmp_path, backend, "cpu,cpu")
+    first, *_, last = result["log"]
+    assert result["replicas"] == 2 and result["in_step"]
+    for key in ("main/loss", "main/loss_ctc", "main/loss_att"):
+        assert last[key] < first[key] / 2
+    report = xb.load(tmp_path / "model.safetensors", espnet_e2e.make_model(backend, 0.5))
+    assert report.loaded and not report.missing
+
+
+def test_e2e_with_ctc_alone_gives_the_same_losses_on_one_and_two_replicas(backend, tmp_path):
+    one, two = (
+        [
+            each["main/loss"]
+            for each in train(tmp_path, backend, devices, "--mtlalpha=1", "--epochs=2")["log"]
+        ]
+        for devices in ("cpu", "cpu,cpu")
+    )
+    np.testing.assert_allclose(two, one, rtol=1e-4)

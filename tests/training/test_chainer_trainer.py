@@ -1,0 +1,131 @@
+"""An Updater of either backend under Chainer's Trainer."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+import toys
+
+import xbackend as xb
+
+pytestmark = pytest.mark.chainer
+
+DATA = toys.examples(10)
+
+
+def reporting_loss(model, batch):
+    import chainer
+
+    observer = model.first if isinstance(model, chainer.Link) else chainer.Link()
+    chainer.report({"x": batch["x"][:, 0].mean(), "absent": None, "matrix": batch["x"]}, observer)
+    chainer.report({"bare": 2.0})
+    return xb.Loss(model(batch), stats={"y": batch["y"].mean()})
+
+
+def make_trainer(world, out, kind, epochs=3, loss_fn=reporting_loss, **options):
+    import chainer
+    from chainer import training
+
+    xb.seed(1)
+    if kind == "batches":
+        iterator = xb.Batches(DATA, batch_size=4, shuffle=True)
+    else:
+        iterator = chainer.iterators.SerialIterator(DATA, 5, shuffle=kind == "shuffled")
+    updater = toys.updater(world, "adam", loss_fn)
+    adapter = xb.dropin.chainer_trainer.TrainerUpdater(updater, iterator, **options)
+    return training.Trainer(adapter, (epochs, "epoch"), out / str(world.rank)), updater
+
+
+def train(world, out, kind, resume=None):
+    import chainer
+    from chainer.training import extensions
+
+    trainer, updater = make_trainer(world, out, kind)
+    printed = io.StringIO()
+    trainer.extend(
+        trainer.updater.evaluator(chainer.iterators.SerialIterator(DATA[:5], 2, False, False))
+    )
+    trainer.extend(extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"))
+    trainer.extend(extensions.LogReport())
+    trainer.extend(extensions.PrintReport(["epoch", "main/loss"], out=printed))
+    with contextlib.redirect_stdout(printed):  # the bar ignores its `out`
+        trainer.extend(extensions.ProgressBar(update_interval=1))
+    trainer.extend(extensions.snapshot(), trigger=(1, "iteration"))
+    if resume:
+        chainer.serializers.load_npz(resume, trainer)
+    trainer.run()
+    log = json.loads((out / str(world.rank) / "log").read_text())
+    for record in log:
+        del record["elapsed_time"]
+    return log, printed.getvalue(), toys.state(updater.model)
+
+
+@pytest.mark.parametrize("kind", ["batches", "serial"])
+def test_logs_cover_all_replicas_and_a_snapshot_resumes_exactly(pair, tmp_path, kind):
+    expected_log, _, expected = train(toys.alone(pair.backend), tmp_path / "alone", kind)
+    results = pair(train, tmp_path / "whole", kind)
+    for log, printed, state in results:
+        toys.assert_same(state, expected, 1e-9)
+        assert log == [pytest.approx(record) for record in expected_log]
+        assert "100.00%" in printed and f"{log[-1]['main/loss']:g}" in printed
+    each_epoch = 3 if kind == "batches" else 2
+    assert [(each["epoch"], each["iteration"]) for each in log] == [
+        (n, n * each_epoch) for n in (1, 2, 3)
+    ]
+    assert [each["lr"] for each in log] == pytest.approx([0.1, 0.05, 0.025])
+    x_key = "validation/main/first/x" if pair.backend == "chainer" else "validation/main/x"
+    assert log[0][x_key] == pytest.approx(np.mean([each["x"][0] for each in DATA[:5]]))
+    assert log[0]["validation/main/y"] == pytest.approx(np.mean([each["y"] for each in DATA[:5]]))
+    assert log[0]["bare"] == 2
+
+    snapshot = tmp_path / "whole" / str(pair.size - 1) / f"snapshot_iter_{each_epoch + 1}"
+    for resumed_log, _, resumed in pair(train, tmp_path / "resumed", kind, snapshot):
+        toys.assert_same(resumed, state)
+        assert resumed_log == [pytest.approx(record, rel=1e-12) for record in log]
+    model = toys.model(pair.backend)
+    xb.load(snapshot.with_name(f"snapshot_iter_{3 * each_epoch}"), model)
+    toys.assert_same(toys.state(model), state)
+
+
+def test_accumulation_stops_at_the_end_of_an_epoch(backend, tmp_path):
+    trainer, updater = make_trainer(toys.alone(backend), tmp_path, "batches", 2, accum_grad=2)
+    trainer.run()
+    expected = toys.updater(toys.alone(backend), "adam")
+    batches = xb.Batches(DATA, batch_size=4, shuffle=True)
+    assert trainer.updater.iteration == sum(
+        len(list(expected.run(batches, accum_grad=2))) for _ in "12"
+    )
+    toys.assert_same(toys.state(updater.model), toys.state(expected.model))
+
+
+def test_sigterm_stops_the_trainer(backend, tmp_path):
+    def loss_fn(model, batch):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return model(batch)
+
+    def main(world):
+        trainer, _ = make_trainer(world, tmp_path, "serial", loss_fn=loss_fn)
+        trainer.run()
+        return trainer.updater.iteration, trainer.updater.stop_requested
+
+    assert xb.launch(main, backend=backend, devices="cpu") == (1, True)
+
+
+def shuffle_apart(world, out):
+    import chainer
+
+    np.random.seed(world.rank)
+    iterator = chainer.iterators.SerialIterator(DATA, 5)
+    with pytest.raises(xb.XBackendError, match=r"Call xbackend\.seed"):
+        xb.dropin.chainer_trainer.TrainerUpdater(toys.updater(world), iterator).update()
+    trainer, updater = make_trainer(world, out, "shuffled")
+    trainer.run()
+    return updater.step
+
+
+def test_iterators_must_shuffle_alike(ranks, tmp_path):
+    assert ranks(shuffle_apart, tmp_path) == [6, 6]

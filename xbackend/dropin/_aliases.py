@@ -1,0 +1,52 @@
+"""Serves the drop-ins under the names of the libraries that they replace."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from xbackend.errors import BackendBrokenError
+
+# Old module -> its drop-in. `chainer_ctc` is only the package around one.
+_ALIASES = {
+    "warpctc_pytorch": "warpctc_pytorch",
+    "chainer_ctc": None,
+    "chainer_ctc.warpctc": "chainer_ctc",
+}
+
+
+class _AliasImporter(MetaPathFinder, Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _ALIASES:
+            return None
+        return ModuleSpec(name, self, is_package=_ALIASES[name] is None)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if drop_in := _ALIASES[module.__name__]:
+            source = getattr(importlib.import_module("xbackend.dropin"), drop_in)
+            vars(module).update({name: getattr(source, name) for name in source.__all__})
+
+
+_importer = _AliasImporter()
+
+
+def install() -> None:
+    """Make `import warpctc_pytorch` and `import chainer_ctc.warpctc` give the drop-ins.
+
+    They take the place of installed originals. Call this at the top of the script, outside the
+    `__main__` guard, so that every rank runs it.
+    """
+    for name in _ALIASES:
+        module = sys.modules.get(name)
+        if module is not None and getattr(module, "__loader__", None) is not _importer:
+            raise BackendBrokenError(
+                f"{name} is imported already, so the code that uses it would keep the original. "
+                "Call xbackend.dropin.install() before importing that code.",
+                name=name,
+            )
+    if _importer not in sys.meta_path:
+        sys.meta_path.insert(0, _importer)

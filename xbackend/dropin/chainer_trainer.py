@@ -1,0 +1,228 @@
+"""Runs an Updater of either backend under `chainer.training.Trainer`."""
+
+import dataclasses
+import tempfile
+import warnings
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import chainer
+import numpy as np
+from chainer import training
+
+from xbackend._params.files.chainer_npz import EMBEDDED_KEY
+from xbackend._params.resuming import FILE_WINS
+from xbackend._training import checkpoints, reports
+from xbackend._training.batches import Batches, positive_integer
+from xbackend._training.updater import Updater
+from xbackend.dropin import _reporting
+from xbackend.dropin._options import OptionsAsAttributes, numeric_options, postpone
+from xbackend.errors import CheckpointError, SettingsWarning, UnsupportedTypeError
+
+__all__ = ["TrainerUpdater"]
+
+
+class _BatchesIterator(chainer.dataset.Iterator):
+    """A Trainer expects the epoch to advance with its last batch, and no end."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+        self.is_new_epoch = False
+        self.previous_epoch_detail: float | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._batches.epoch
+
+    @property
+    def epoch_detail(self) -> float:
+        return self.epoch + self._batches._used / len(self._batches)
+
+    def __next__(self) -> Any:
+        batches = self._batches
+        if batches._used >= len(batches):
+            batches._finish_epoch()
+        self.previous_epoch_detail = self.epoch_detail
+        batch = batches._epoch_plan()[batches._used]
+        batches._used += 1
+        self.is_new_epoch = batches._used == len(batches)
+        if self.is_new_epoch:
+            batches._finish_epoch()
+        return batch
+
+    def serialize(self, serializer: Any) -> None:
+        self.is_new_epoch = bool(serializer("is_new_epoch", self.is_new_epoch))
+        previous = -1.0 if self.previous_epoch_detail is None else self.previous_epoch_detail
+        previous = float(serializer("previous_epoch_detail", previous))
+        self.previous_epoch_detail = None if previous < 0 else previous
+
+
+class _UnlessStopped:
+    """A stop trigger that also fires after SIGTERM."""
+
+    def __init__(self, trigger: Any) -> None:
+        self._trigger = trigger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trigger, name)
+
+    def __call__(self, trainer: training.Trainer) -> bool:
+        return self._trigger(trainer) or trainer.updater.stop_requested
+
+
+class TrainerUpdater(training.Updater):
+    """`iterator` is a Chainer iterator or a `Batches`, with the same batches on every rank.
+
+    It reports `main/loss`, `main/grad_norm`, `main/skipped`, `lr`, the stats of `loss_fn`, and what
+    the model passes to `chainer.report`, each over all replicas. An iteration is one step on
+    `accum_grad` batches. After SIGTERM, `stop_requested` turns true and the Trainer stops.
+    """
+
+    def __init__(self, updater: Updater, iterator: Any, *, accum_grad: int = 1) -> None:
+        if not isinstance(updater, Updater):
+            raise UnsupportedTypeError(
+                f"TrainerUpdater got a {type(updater).__qualname__}. Pass an xbackend.Updater."
+            )
+        self._batches = iterator if isinstance(iterator, Batches) else None
+        self._iterator = iterator if self._batches is None else _BatchesIterator(iterator)
+        if not hasattr(self._iterator, "is_new_epoch"):
+            raise UnsupportedTypeError(
+                f"A {type(iterator).__qualname__} counts no epochs. Pass a Chainer iterator or "
+                "an xbackend.Batches."
+            )
+        self._updater = updater
+        self._accum_grad = positive_integer(accum_grad, "accum_grad")
+        self._checked_epoch: int | None = None
+        self._postponed: list[Callable[[], None]] = []
+        self.iteration = 0
+        self.previous_epoch_detail: float | None = None
+        self.stop_requested = False
+        recipe = updater._recipe
+        updater._recipe = dataclasses.replace(
+            recipe, loss_fn=_reporting.with_reports(recipe.loss_fn)
+        )
+
+    @property
+    def epoch(self) -> int:
+        return self._iterator.epoch
+
+    @property
+    def epoch_detail(self) -> float:
+        return self._iterator.epoch_detail
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return self._iterator.is_new_epoch
+
+    def connect_trainer(self, trainer: training.Trainer) -> None:
+        trainer.stop_trigger = _UnlessStopped(trainer.stop_trigger)
+
+    def finalize(self) -> None:
+        self._iterator.finalize()
+
+    def get_iterator(self, name: str) -> Any:
+        return {"main": self._iterator}[name]
+
+    def get_all_optimizers(self) -> dict[str, Any]:
+        """Only a Chainer one, since the Trainer takes the `target` of each for a link."""
+        optimizer = self._updater.optimizer
+        return {"main": optimizer} if isinstance(optimizer, chainer.Optimizer) else {}
+
+    def get_optimizer(self, name: str) -> Any:
+        optimizers = self.get_all_optimizers()
+        return (optimizers or {"main": OptionsAsAttributes(self._updater.optimizer)})[name]
+
+    def _require_same_order(self) -> None:
+        """Chainer's iterators shuffle with NumPy's global generator, which ranks may not share."""
+        order = getattr(getattr(self._iterator, "_state", None), "order", None)
+        if order is not None and self._checked_epoch != self.epoch:
+            self._checked_epoch = self.epoch
+            reports.require_equal(
+                self._updater.world.all_gather(zlib.crc32(np.asarray(order).tobytes())),
+                "the checksum of their iterators' order",
+                "Call xbackend.seed before making the iterator, or use xbackend.Batches.",
+            )
+
+    def update(self) -> None:
+        self._resume_options()
+        self._require_same_order()
+        self.previous_epoch_detail = self.epoch_detail
+        batches = [next(self._iterator)]
+        while len(batches) < self._accum_grad and not self.is_new_epoch:
+            batches.append(next(self._iterator))
+        step = self._updater.update(*batches)
+        self.iteration += 1
+        self.stop_requested = step.stop_requested
+        observed = {"main/skipped": float(step.skipped), "lr": step.lr}
+        if not step.skipped:  # one NaN would spoil a whole interval's mean
+            observed |= _reporting.observation(
+                step.loss, {"grad_norm": step.grad_norm, **step.stats}
+            )
+        chainer.report(observed)
+        for optimizer in self.get_all_optimizers().values() if self.is_new_epoch else ():
+            optimizer.new_epoch(auto=optimizer.use_auto_new_epoch)
+
+    def evaluator(self, batches: Any, *, name: str = "validation") -> Any:
+        """An extension that reports `validation/main/loss` and the stats each epoch.
+
+        `batches` is a list of batches, a `Batches`, or a Chainer iterator with `repeat=False`.
+        Every rank must be extended with it.
+        """
+
+        @training.make_extension((1, "epoch"), name, training.PRIORITY_WRITER)
+        def evaluate(trainer: training.Trainer) -> None:
+            if isinstance(batches, chainer.dataset.Iterator):
+                batches.reset()
+            result = self._updater.evaluate(batches)
+            observed = _reporting.observation(result.loss, result.stats)
+            chainer.report({f"{name}/{key}": value for key, value in observed.items()})
+
+        if getattr(batches, "repeat", False):
+            raise UnsupportedTypeError("This iterator never ends. Make it with repeat=False.")
+        return evaluate
+
+    def _load(self, path: Path) -> None:
+        optimizer = self._updater.optimizer
+        initial = numeric_options(optimizer)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SettingsWarning)
+            report = checkpoints.load(path, self._updater, batches=self._batches)
+        self._postponed = [postpone(optimizer, initial)]
+        # Under a Trainer, options differ as a matter of course: extensions shift them.
+        if others := [line for line in report.differences if not line.endswith(FILE_WINS)]:
+            checkpoints.warn_of("The snapshot", others)
+
+    def _resume_options(self) -> None:
+        while self._postponed:
+            self._postponed.pop()()
+
+    def serialize(self, serializer: Any) -> None:
+        """A snapshot holds one of xbackend's checkpoints, as bytes."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "snapshot")
+            if isinstance(serializer, chainer.Deserializer):
+                _embedded(serializer).tofile(path)
+                self._load(path)
+            else:
+                self._resume_options()
+                checkpoints.write(path, self._updater, self._batches, None)
+                serializer(EMBEDDED_KEY, np.fromfile(path, np.uint8))
+        self._iterator.serialize(serializer["iterator:main"])
+        self.iteration = int(serializer("iteration", self.iteration))
+        previous = float(serializer("previous_epoch_detail", self.previous_epoch_detail or 0.0))
+        self.previous_epoch_detail = previous if self.iteration else None
+
+
+def _embedded(deserializer: Any) -> Any:
+    try:
+        content = deserializer(EMBEDDED_KEY, None)
+    except KeyError:
+        content = None
+    if content is None:
+        raise CheckpointError(
+            "This snapshot was not made with a TrainerUpdater. To start from its weights, call "
+            "xbackend.load(path, model)."
+        )
+    return content
