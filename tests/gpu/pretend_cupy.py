@@ -112,6 +112,8 @@ class ndarray(NDArrayOperatorsMixin):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        if self.dtype.kind == "f":  # a number never widens an array; in NumPy 1 it widens a 0-d one
+            inputs = [self.dtype.type(x) if type(x) in (int, float) else x for x in inputs]
         result = on_current_device(getattr(ufunc, method))(*inputs, **kwargs)
         return kwargs["out"][0] if "out" in kwargs else result
 

@@ -11,7 +11,7 @@ from xbackend._kernels import cpu
 from xbackend._kernels.cuda import compiler, launches
 from xbackend._kernels.cuda.cupy_memory import CupyMemory
 from xbackend._kernels.problem import Problem
-from xbackend.errors import TooLargeError
+from xbackend.errors import KernelError, TooLargeError
 
 LOSS_ERROR = {"float16": 1e-6, "float32": 1e-6, "float64": 1e-13}
 GRADIENT_ERROR = {"float16": 5e-4, "float32": 2e-5, "float64": 1e-10}
@@ -201,3 +201,10 @@ def test_a_grid_that_no_gpu_holds_is_refused():
     logits = np.broadcast_to(np.float32(0), (2**16, 2**15, 2))
     with pytest.raises(TooLargeError, match=r"\(65536, 32768, 2\).*Split the batch"):
         launches.losses({}, None, logits, None, True)
+
+
+def test_a_scale_that_the_kernel_would_misread_is_refused(cupy):
+    logits = cupy.zeros((2, 3, 4), "float32")
+    for scale in (cupy.ones(2, "float64"), cupy.ones(1, "float32"), cupy.ones(4, "float32")[::2]):
+        with pytest.raises(KernelError, match="contiguous float32 array"):
+            launches.gradient(CupyMemory(logits), logits, None, scale)

@@ -12,7 +12,7 @@ import numpy as np
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array, HostArray
 from xbackend._kernels.problem import Problem
-from xbackend.errors import TooLargeError
+from xbackend.errors import KernelError, TooLargeError
 
 KERNELS = ("ctc_frames", "ctc_lattice", "ctc_losses", "ctc_gradient")
 LOGIT_TYPES = {"float16": "Half", "bfloat16": "BFloat", "float32": "float", "float64": "double"}
@@ -163,9 +163,16 @@ def losses(
 def gradient(memory: Memory, logits: Array, lattices: Lattices, scale: Array) -> Array:
     """Queue the gradient of `sum(scale * losses)`. The GPU must be the current one."""
     batch, frames, classes = logits.shape
+    dtype = loss_dtype(memory.dtype(logits))
+    packed = batch < 2 or memory.strides(scale) == (1,)
+    if memory.dtype(scale) != dtype or scale.shape != (batch,) or not packed:
+        raise KernelError(
+            f"The loss's incoming gradient is {memory.dtype(scale)} of shape {tuple(scale.shape)}. "
+            f"Pass a contiguous {dtype} array with an entry for each of the {batch} utterances."
+        )
     result = memory.empty_like(logits)
     if batch * frames:
-        unit_bytes = np.dtype(loss_dtype(memory.dtype(logits))).itemsize
+        unit_bytes = np.dtype(dtype).itemsize
         tile = min(classes, _TILE_BYTES // unit_bytes)
         lattices.kernels["ctc_gradient"](
             (batch * frames,),
