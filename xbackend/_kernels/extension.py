@@ -52,7 +52,7 @@ def kernel_path() -> KernelPath:
 def _choose(override: str | None) -> str:
     name, reason = kernel_path()
     if name == "numpy" and not override:
-        message = f"CTC is running on NumPy, 100 or more times slower. {reason}"
+        message = f"CTC is running on NumPy, up to 1000 times slower. {reason}"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
     return name
 

@@ -30,7 +30,11 @@ class CtcLoss(chainer.FunctionNode):
         return (self.kernel.forward(logits, self.want_gradient),)
 
     def backward(self, indexes: Any, incoming: tuple[chainer.Variable]) -> tuple[chainer.Variable]:
-        return CtcGradient(self.kernel).apply((*self.get_retained_inputs(), *incoming))
+        node, (logits,) = CtcGradient(self.kernel), self.get_retained_inputs()
+        if chainer.config.enable_backprop:
+            return node.apply((logits, *incoming))
+        # With no graph to extend, `apply` would only add its own cost.
+        return (chainer.Variable(*node.forward((logits.array, incoming[0].array))),)
 
 
 class CtcGradient(chainer.FunctionNode):

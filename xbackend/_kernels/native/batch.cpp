@@ -76,8 +76,8 @@ void clear_padding(const Utterance& utterance, size_t number_bytes) {
   }
 }
 
-// How many of the costliest utterances get two threads each: those that would keep the other threads
-// waiting, and in a small batch those that do not divide among the threads.
+// How many of the costliest utterances get two threads each: those that would keep the other
+// threads waiting, and in a small batch those that do not divide among the threads.
 size_t count_shared(const Batch& batch, const Plan& plan) {
   const size_t workers = plan.workers, count = plan.order.size();
   if (workers == 1) return 0;
@@ -128,7 +128,10 @@ void compute_losses(const Batch& batch, double* losses) {
   // What is left of a shared utterance is short, so it comes last and evens out the threads.
   run_tasks(batch.team, plan.workers, count + shared, [&](size_t task, int worker) {
     const size_t rank = shared + task;
-    if (rank >= count) return finish((rank - count) / 2, memory[(rank - count) / 2], (rank - count) % 2);
+    if (rank >= count) {
+      const size_t half = rank - count;
+      return finish(half / 2, memory[half / 2], half % 2);
+    }
     clear_padding(utterance(rank), batch.number_bytes);
     losses[plan.order[rank]] = 0;
     if (!utterance(rank).frames) return;
@@ -147,7 +150,8 @@ void compute_alignments(const Batch& batch, double* losses, int32_t* states,
   const AlignKernel& kernel = batch.kernels->align;
   const Plan plan(batch);
   size_t bytes = 0;
-  for (const Utterance& each : batch.utterances) bytes = std::max(bytes, kernel.workspace_bytes(each));
+  for (const Utterance& each : batch.utterances)
+    bytes = std::max(bytes, kernel.workspace_bytes(each));
   const size_t count = plan.order.size();
   const Workspace workspace(bytes * std::min<size_t>(plan.workers, count), batch.memory_limit);
   run_tasks(batch.team, plan.workers, count, [&](size_t rank, int worker) {
@@ -162,7 +166,8 @@ void compute_alignments(const Batch& batch, double* losses, int32_t* states,
 void scale_gradients(const Batch& batch) {
   double numbers = 0;
   for (const Utterance& each : batch.utterances) numbers += double(each.frames) * each.classes;
-  const int workers = int(std::clamp(numbers / (8 * kCostWorthAThread), 1.0, double(batch.team.size)));
+  const int workers =
+      int(std::clamp(numbers / (8 * kCostWorthAThread), 1.0, double(batch.team.size)));
   run_tasks(batch.team, workers, 2 * batch.utterances.size(), [&](size_t task, int) {
     const Utterance& utterance = batch.utterances[task / 2];
     if (utterance.weight == 1) return;

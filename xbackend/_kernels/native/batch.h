@@ -25,7 +25,8 @@ struct NeedsMemory {
 void compute_losses(const Batch& batch, double* losses);
 
 // `states` and `log_probabilities` have a row of padded_frames for each utterance.
-void compute_alignments(const Batch& batch, double* losses, int32_t* states, double* log_probabilities);
+void compute_alignments(const Batch& batch, double* losses, int32_t* states,
+                        double* log_probabilities);
 
 // Multiplies the gradient of each utterance's real frames by its weight.
 void scale_gradients(const Batch& batch);

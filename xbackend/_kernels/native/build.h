@@ -1,5 +1,5 @@
-// Compiles the kernels for one instruction set. The including file defines XB_BUILD, XB_VECTOR_BYTES
-// and, to go beyond the compiler's baseline, XB_TARGET.
+// Compiles the kernels for one instruction set. The including file defines XB_BUILD and
+// XB_VECTOR_BYTES, and XB_TARGET to go beyond the compiler's baseline.
 //
 // Everything shared with other files is included before the target changes, and everything after it
 // is private to this file, so no wide instruction can reach a processor that lacks it.
@@ -44,10 +44,10 @@ void scale(char* frame, int classes, double factor) {
 }
 
 template <class R>
-constexpr Kernels kKernels = {
-    {Loss<R>::workspace_bytes, Loss<R>::prepare, Loss<R>::sweep_in, Loss<R>::join, Loss<R>::sweep_out},
-    {Viterbi<R>::workspace_bytes, Viterbi<R>::run},
-    scale<R>};
+constexpr Kernels kKernels = {{Loss<R>::workspace_bytes, Loss<R>::prepare, Loss<R>::sweep_in,
+                               Loss<R>::join, Loss<R>::sweep_out},
+                              {Viterbi<R>::workspace_bytes, Viterbi<R>::run},
+                              scale<R>};
 
 }  // namespace
 

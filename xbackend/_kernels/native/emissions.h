@@ -42,7 +42,8 @@ class Emissions {
     const ptrdiff_t first = reversed ? utterance.frames - 1 : 0, step = reversed ? -1 : 1;
     logits_ = utterance.logits + first * utterance.logits_stride;
     logits_step_ = step * utterance.logits_stride;
-    gradient_ = utterance.gradient ? utterance.gradient + first * utterance.gradient_stride : nullptr;
+    gradient_ =
+        utterance.gradient ? utterance.gradient + first * utterance.gradient_stride : nullptr;
     gradient_step_ = step * utterance.gradient_stride;
     columns_ = columns;
     frames_ = frames;
@@ -77,7 +78,8 @@ class Emissions {
       for (; u + 4 <= count; u += 4) {
         Real x[] = {scores[u], scores[u + 1], scores[u + 2], scores[u + 3]};
         exp.apply(x);
-        XB_UNROLL for (int i = 0; i < 4; ++i) table[u + i] = x[i];
+        XB_UNROLL for (int i = 0; i < 4; ++i)
+          table[u + i] = x[i];
         sum += (x[0] + x[1]) + (x[2] + x[3]);
         least = N::min(N::min(N::min(x[0], x[1]), N::min(x[2], x[3])), least);
       }
@@ -140,7 +142,8 @@ class Emissions {
 
   // Spare lanes repeat the last frame, so that padding is never read.
   XB_INLINE void find_rows(int chunk, const R* (&rows)[W]) const {
-    XB_UNROLL for (int f = 0; f < W; ++f) rows[f] = logits(smaller(chunk * W + f, frames_ - 1));
+    XB_UNROLL for (int f = 0; f < W; ++f)
+      rows[f] = logits(smaller(chunk * W + f, frames_ - 1));
   }
 
   // Leaves weight * softmax in the gradient.
@@ -150,7 +153,8 @@ class Emissions {
     for (int f = 0, frame = chunk * W; f < W; ++f, ++frame) {
       if (frame < frames_) {
         R* const terms = gradient_ ? gradient(frame) : nullptr;
-        total = RowSoftmax<R>::shifted_total({logits(frame), terms, logits_step_, gradient_step_}, classes_, shift_);
+        total = RowSoftmax<R>::shifted_total({logits(frame), terms, logits_step_, gradient_step_},
+                                             classes_, shift_);
         if (terms) RowSoftmax<R>::scale(terms, classes_, weight_ / total);
       }
       if (total != total) return false;
@@ -188,7 +192,8 @@ class Emissions {
       }
       N::transpose(tile);
       Real top = tile[0];
-      XB_UNROLL for (int i = 0; i < W; ++i) top = N::max(scores[v + i] = tile[i], top);
+      XB_UNROLL for (int i = 0; i < W; ++i)
+        top = N::max(scores[v + i] = tile[i], top);
       peak = N::max(top, peak);
     }
     shift = Exp::octaves(peak);
@@ -213,7 +218,8 @@ class Emissions {
     }
     has_exponents_[place] = true;
     const R least_log_total = -30 * Exp::kLn2;
-    deepest_ = larger(deepest_, N::largest(deepest - normalizer.shift * Exp::kLn2) - least_log_total);
+    deepest_ =
+        larger(deepest_, N::largest(deepest - normalizer.shift * Exp::kLn2) - least_log_total);
   }
 
   void fill_spare_lanes(int place, int frames) {
@@ -227,7 +233,8 @@ class Emissions {
 
   // Spare lanes go to the last frame's row, before that frame's own lane does.
   XB_INLINE void find_gradient_rows(int chunk, R* (&rows)[W]) const {
-    XB_UNROLL for (int f = 0; f < W; ++f) rows[f] = gradient(smaller(chunk * W + f, frames_ - 1));
+    XB_UNROLL for (int f = 0; f < W; ++f)
+      rows[f] = gradient(smaller(chunk * W + f, frames_ - 1));
   }
 
   void write_all_classes(int chunk, const Real* posteriors) {
@@ -235,7 +242,8 @@ class Emissions {
     const ptrdiff_t classes = classes_, ahead = -W * gradient_step_;
     const Real* probabilities = now.probabilities;
     if (now.exponents) {
-      for (int u = 0; u < classes; ++u) scores_[u] = N::where(now.exponents[u] == 0, probabilities[u]);
+      for (int u = 0; u < classes; ++u)
+        scores_[u] = N::where(now.exponents[u] == 0, probabilities[u]);
       probabilities = scores_;
     }
     const Real weight = N::all(weight_);
@@ -268,7 +276,8 @@ class Emissions {
       R amounts[W];
       N::store(amounts, N::where(counts, posteriors[u] * weight));
       const ptrdiff_t v = columns.classes[u];
-      XB_UNROLL for (int f = 0; f < W; ++f) rows[f][v] -= amounts[f];
+      XB_UNROLL for (int f = 0; f < W; ++f)
+        rows[f][v] -= amounts[f];
     }
   }
 

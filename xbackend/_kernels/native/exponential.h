@@ -30,7 +30,8 @@ struct Exponential {
   template <int kCount>
   XB_INLINE void apply(Real (&x)[kCount]) const {
     Real rounded[kCount];
-    XB_UNROLL for (Real& each : x) each = N::min(ceiling, N::max(floor, each));
+    XB_UNROLL for (Real& each : x)
+      each = N::min(ceiling, N::max(floor, each));
     reduce(x, rounded);
     XB_UNROLL for (int i = 0; i < kCount; ++i) {
       x[i] *= N::from_bits(N::to_exponent_field(N::bits(rounded[i])));
@@ -54,10 +55,20 @@ struct Exponential {
   // The polynomials for |rest| <= ln(2) / 2. The first has the least relative error, 1e-7.
   static constexpr double kMinimax[] = {0.00829022937, 0.0418983884, 0.166676402,
                                         0.499991447,   0.999999702,  1};
-  static constexpr double kTaylor[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800,
-                                       1. / 362880,     1. / 40320,     1. / 5040,     1. / 720,
-                                       1. / 120,        1. / 24,        1. / 6,        1. / 2,
-                                       1,               1};
+  static constexpr double kTaylor[] = {1. / 6227020800,
+                                       1. / 479001600,
+                                       1. / 39916800,
+                                       1. / 3628800,
+                                       1. / 362880,
+                                       1. / 40320,
+                                       1. / 5040,
+                                       1. / 720,
+                                       1. / 120,
+                                       1. / 24,
+                                       1. / 6,
+                                       1. / 2,
+                                       1,
+                                       1};
   static constexpr const double* kCoefficients = N::kSingle ? kMinimax : kTaylor;
   static constexpr int kDegree = N::kSingle ? 5 : 13;
 

@@ -5,7 +5,7 @@
 // chunks, and on the way out recomputes each segment only around the slots that have a posterior.
 
 template <class R>
-class Half {
+class alignas(kAlignment) Half {  // two threads' halves share no cache line
  public:
   using L = Lattice<R>;
   using Real = typename L::Real;
@@ -92,7 +92,8 @@ class Half {
 
   // The part of `range` that the segment which starts at `chunk` can read.
   Range needed(int chunk, Range range) const {
-    return range.within({larger(0, reachable(chunk).first - 1), reachable(chunk + segment_ - 1).end});
+    return range.within(
+        {larger(0, reachable(chunk).first - 1), reachable(chunk + segment_ - 1).end});
   }
 
   typename L::Slots* saved(int chunk) const {

@@ -4,7 +4,6 @@
 
 template <class R>
 struct Lanes : Format<R> {
-  using Number = R;
   using Integer = typename Format<R>::Int;
   typedef R Real __attribute__((vector_size(XB_VECTOR_BYTES)));
   typedef Integer Int __attribute__((vector_size(XB_VECTOR_BYTES)));
@@ -85,7 +84,9 @@ struct Lanes : Format<R> {
   static XB_INLINE V left_neighbours(V before, V x) {
     return shuffle<Window<kWidth - 1>>(before, x);
   }
-  static XB_INLINE Real right_neighbours(Real x, Real after) { return shuffle<Window<1>>(x, after); }
+  static XB_INLINE Real right_neighbours(Real x, Real after) {
+    return shuffle<Window<1>>(x, after);
+  }
 
   template <int kSpan>
   struct Partner {
@@ -113,11 +114,15 @@ struct Lanes : Format<R> {
 
   template <int kSpan, int kOdd>
   struct Blocks {  // the even or the odd blocks of kSpan lanes, from `a` and `b` in turn
-    static constexpr int of(int i) { return (i & ~kSpan) + kOdd * kSpan + (i & kSpan ? kWidth : 0); }
+    static constexpr int of(int i) {
+      return (i & ~kSpan) + kOdd * kSpan + (i & kSpan ? kWidth : 0);
+    }
   };
   template <int kHigh>
   struct Zip {  // interleaves within each group of four lanes
-    static constexpr int of(int i) { return (i & ~3) + 2 * kHigh + (i >> 1 & 1) + (i & 1) * kWidth; }
+    static constexpr int of(int i) {
+      return (i & ~3) + 2 * kHigh + (i >> 1 & 1) + (i & 1) * kWidth;
+    }
   };
   template <int kSpan = kWidth / 2>
   static XB_INLINE void transpose(Real (&rows)[kWidth]) {
@@ -141,13 +146,18 @@ struct Lanes : Format<R> {
 // The address need not be valid.
 template <bool kToWrite>
 XB_INLINE void prefetch(const void* base, ptrdiff_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), kToWrite);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes),
+                     kToWrite);
 }
 
 template <class T>
-XB_INLINE T smaller(T a, T b) { return a < b ? a : b; }
+XB_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
 
 template <class T>
-XB_INLINE T larger(T a, T b) { return a > b ? a : b; }
+XB_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
 
 XB_INLINE int divide_up(int a, int b) { return a / b + (a % b != 0); }

@@ -54,6 +54,12 @@ struct Lattice {
 
   XB_INLINE void clear_posteriors(int k) { posteriors[k] = {Real{}, Real{}}; }
 
+  void scale_posteriors(R factor) {
+    for (int k = 0; k < vectors; ++k) {
+      posteriors[k] = {posteriors[k].blank * factor, posteriors[k].label * factor};
+    }
+  }
+
   // The state before the first frame.
   void reset() {
     for (int k = 0; k < vectors; ++k) slots[k] = {zero(), zero()};
@@ -84,7 +90,8 @@ struct Lattice {
 
   // Undoes `steps` frames whose shares were recorded over `recorded`, and adds their posteriors to
   // `sums`, by column. Returns the range outside which the posterior is now faint.
-  Range retreat(const Shares* shares, Range recorded, Range live, int steps, int blank, Real* sums) {
+  Range retreat(const Shares* shares, Range recorded, Range live, int steps, int blank,
+                Real* sums) {
     if (live.first > 0) clear_posteriors(--live.first);
     Range range = live.within(recorded);
     const ptrdiff_t width = range.size();
@@ -104,8 +111,7 @@ struct Lattice {
         row[k] = now.label;
         blank_sum += now.blank;
         const Real stayed = now.label * share[k].stayed, arrived = now.label - stayed;
-        const Real entered =
-            (now.blank + N::where(~repeat[k], arrived)) * share[k].entered;
+        const Real entered = (now.blank + N::where(~repeat[k], arrived)) * share[k].entered;
         cells[k] = {(now.blank + arrived) - entered, stayed + N::right_neighbours(entered, left)};
         left = entered;
       }
@@ -113,7 +119,8 @@ struct Lattice {
     }
     collect(range, sums);
     N::transpose(blanks);
-    XB_UNROLL for (int i = 1; i < W; ++i) blanks[0] += blanks[i];
+    XB_UNROLL for (int i = 1; i < W; ++i)
+      blanks[0] += blanks[i];
     sums[blank] += blanks[0];
     if (range.first > 0) posteriors[--range.first] = {Real{}, N::right_neighbours(Real{}, left)};
     return trimmed(range);
@@ -136,9 +143,11 @@ struct Lattice {
     const int32_t* column = columns + range.first * W;
     for (ptrdiff_t k = 0; k < width; ++k, column += W) {
       Real block[W];
-      XB_UNROLL for (int i = 0; i < W; ++i) block[i] = (Real)table[column[i]];
+      XB_UNROLL for (int i = 0; i < W; ++i)
+        block[i] = (Real)table[column[i]];
       N::transpose(block);
-      XB_UNROLL for (int f = 0; f < W; ++f) rows[f * width + k] = (V)block[f];
+      XB_UNROLL for (int f = 0; f < W; ++f)
+        rows[f * width + k] = (V)block[f];
     }
   }
 
@@ -148,9 +157,11 @@ struct Lattice {
     const Real* const rows = tile;
     for (ptrdiff_t k = 0; k < width; ++k, column += W) {
       Real block[W];
-      XB_UNROLL for (int f = 0; f < W; ++f) block[f] = rows[f * width + k];
+      XB_UNROLL for (int f = 0; f < W; ++f)
+        block[f] = rows[f * width + k];
       N::transpose(block);
-      XB_UNROLL for (int i = 0; i < W; ++i) sums[column[i]] += block[i];
+      XB_UNROLL for (int i = 0; i < W; ++i)
+        sums[column[i]] += block[i];
     }
   }
 

@@ -1,5 +1,5 @@
-// The loss and gradient of one utterance: two halves that meet on a middle frame. The split does not
-// depend on the number of threads, so neither does any rounding.
+// The loss and gradient of one utterance: two halves that meet on a middle frame. The split does
+// not depend on the number of threads, so neither does any rounding.
 
 template <class R>
 class Loss {
@@ -80,11 +80,13 @@ class Loss {
   // middle frame, with the probability of the paths through it.
   template <class Visit>
   XB_INLINE void for_middle_states(Visit visit) {
-    Lattice<R>&ahead = halves_[0].lattice, &behind = halves_[1].lattice;
+    Lattice<R>& ahead = halves_[0].lattice;
+    Lattice<R>& behind = halves_[1].lattice;
     const int count = utterance_.label_count;
     const int first = count - (utterance_.frames - first_frames_) - 1;
     const auto meet = [&](auto state, auto posterior, unsigned i, unsigned j) {
-      const Scaled<N>&a = ahead.slots[i / W].*state, &b = behind.slots[j / W].*state;
+      const Scaled<N>& a = ahead.slots[i / W].*state;
+      const Scaled<N>& b = behind.slots[j / W].*state;
       visit(a.mantissa[i % W] * b.mantissa[j % W], a.exponent[i % W] + b.exponent[j % W],
             reinterpret_cast<R*>(&(ahead.posteriors[i / W].*posterior)) + i % W,
             reinterpret_cast<R*>(&(behind.posteriors[j / W].*posterior)) + j % W);
@@ -104,13 +106,13 @@ class Loss {
     Integer top = N::kZero;
     for_middle_states([&](R, Integer exponent, R*, R*) { top = larger(top, exponent); });
     if (top < N::kZero / 2) return kUnresolved;
-    const auto relative = [top](R mantissa, Integer exponent) {
-      const Integer shift = larger(exponent, top - N::kNegligible) - top;
-      return shift > -N::kNegligible ? shifted<Scalar<R>>(mantissa, shift) : R(0);
-    };
+    for (Half<R>& half : halves_) {
+      for (int k = 0; k < half.lattice.vectors; ++k) half.lattice.clear_posteriors(k);
+    }
     double sum = 0;
-    for_middle_states([&](R mantissa, Integer exponent, R*, R*) {
-      sum += relative(mantissa, exponent);
+    for_middle_states([&](R mantissa, Integer exponent, R* first, R* second) {
+      if (exponent <= top - N::kNegligible) return;
+      sum += * first = *second = shifted<Scalar<R>>(mantissa, exponent - top);
     });
     // Taking the sum's own exponent out first keeps the digits of a loss near 0.
     int octaves;
@@ -119,15 +121,7 @@ class Loss {
     const double deepest = larger(halves_[0].emissions.deepest(), halves_[1].emissions.deepest());
     if (deepest + 100 > -loss) return kUnresolved;
 
-    if (utterance_.gradient) {
-      for (Half<R>& half : halves_) {
-        for (int k = 0; k < half.lattice.vectors; ++k) half.lattice.clear_posteriors(k);
-      }
-      const double reciprocal = 1 / sum;
-      for_middle_states([&](R mantissa, Integer exponent, R* first, R* second) {
-        *first = *second = R(relative(mantissa, exponent) * reciprocal);
-      });
-    }
+    for (Half<R>& half : halves_) half.lattice.scale_posteriors(R(1 / sum));
     return loss > 0 ? loss : 0;
   }
 
@@ -135,5 +129,5 @@ class Loss {
   Columns columns_;
   int32_t* column_of_;
   int first_frames_;
-  struct alignas(kAlignment) Apart : Half<R> {} halves_[2];  // no cache line is shared
+  Half<R> halves_[2];
 };

@@ -27,8 +27,9 @@ std::vector<NamedBuild> find_builds() {
 #ifdef XB_EMULATE
   const bool avx512 = true;
 #else
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl");
 #endif
   if (avx512) builds.push_back({"avx512", &kAvx512});
   if (avx2) builds.push_back({"avx2", &kAvx2});
@@ -59,8 +60,10 @@ Batch read_frames(const Common& common, const Array& logits, PyObject* frame_cou
   require(classes >= 1 && std::max(frames, classes) <= kLongestAxis, "logits has the wrong shape");
 
   Batch batch = {std::vector<Utterance>(count),
-                 bytes == 4 ? &named->build->float32 : &named->build->float64, bytes,
-                 {common.threads, bool(common.shares_openmp)}, size_t(common.memory_limit)};
+                 bytes == 4 ? &named->build->float32 : &named->build->float64,
+                 bytes,
+                 {common.threads, bool(common.shares_openmp)},
+                 size_t(common.memory_limit)};
   const Array counts(frame_counts, "frame_counts", 'i', 1);
   const int32_t* const lengths = counts.input<int32_t>({count});
   for (ptrdiff_t b = 0; b < count; ++b) {
@@ -76,7 +79,8 @@ Batch read_frames(const Common& common, const Array& logits, PyObject* frame_cou
 }
 
 // Returns the copy that the utterances point to: once the GIL is released, the array could change.
-std::vector<int32_t> read_labels(Batch& batch, PyObject* labels, PyObject* label_counts, int blank) {
+std::vector<int32_t> read_labels(Batch& batch, PyObject* labels, PyObject* label_counts,
+                                 int blank) {
   const Array given(labels, "labels", 'i', 1), counts(label_counts, "label_counts", 'i', 1);
   const int32_t* const first = given.input<int32_t>({});
   const int32_t* length = counts.input<int32_t>({ptrdiff_t(batch.utterances.size())});
@@ -131,7 +135,8 @@ PyObject* loss(PyObject* arguments) {
   double weight;
   if (!PyArg_ParseTuple(arguments, "sipnOOOOiOOd", &common.build, &common.threads,
                         &common.shares_openmp, &common.memory_limit, &logits_object, &frame_counts,
-                        &label_counts, &labels, &blank, &losses_object, &gradient_object, &weight)) {
+                        &label_counts, &labels, &blank, &losses_object, &gradient_object,
+                        &weight)) {
     return nullptr;
   }
   const Array logits(logits_object, "logits", 'f', 3), losses(losses_object, "losses", 'f', 1);
@@ -180,7 +185,8 @@ PyObject* scale(PyObject* arguments) {
                         &gradient_object, &frame_counts, &factors_object)) {
     return nullptr;
   }
-  const Array gradient(gradient_object, "gradient", 'f', 3), factors(factors_object, "factors", 'f', 1);
+  const Array gradient(gradient_object, "gradient", 'f', 3),
+      factors(factors_object, "factors", 'f', 1);
   Batch batch = read_frames(common, gradient, frame_counts);
   attach_gradient(batch, gradient, gradient);
   const double* factor = factors.input<double>({gradient.size(0)});
@@ -196,7 +202,8 @@ PyObject* plain_problem(PyObject* arguments) {
   Dimensions sizes;
   PyObject *targets, *input_lengths, *target_lengths;
   if (!PyArg_ParseTuple(arguments, "nnnnLOOO", &sizes.batch, &sizes.frames, &sizes.classes,
-                        &sizes.blank, &sizes.ignore_id, &targets, &input_lengths, &target_lengths)) {
+                        &sizes.blank, &sizes.ignore_id, &targets, &input_lengths,
+                        &target_lengths)) {
     return nullptr;
   }
   try {
@@ -217,7 +224,8 @@ PyObject* read_variable(PyObject* arguments) {
 
 PyObject* builds(PyObject*) {
   std::string names;
-  for (const NamedBuild& each : kBuilds) names += (names.empty() ? "" : " ") + std::string(each.name);
+  for (const NamedBuild& each : kBuilds)
+    names += (names.empty() ? "" : " ") + std::string(each.name);
   return PyUnicode_FromString(names.c_str());
 }
 
@@ -240,15 +248,24 @@ PyObject* raising(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"builds", raising<builds>, METH_NOARGS, "The builds that this processor runs, fastest first."},
-    {"loss", raising<loss>, METH_VARARGS, "Fill losses and gradient; list the unresolved utterances."},
+    {"loss", raising<loss>, METH_VARARGS,
+     "Fill losses and gradient; list the unresolved utterances."},
     {"align", raising<align>, METH_VARARGS, "Fill the best paths; list the unresolved utterances."},
     {"scale", raising<scale>, METH_VARARGS, "Multiply each utterance's real frames by its factor."},
-    {"plain_problem", raising<plain_problem>, METH_VARARGS, "Pack the usual arguments, or give None."},
+    {"plain_problem", raising<plain_problem>, METH_VARARGS,
+     "Pack the usual arguments, or give None."},
     {"getenv", raising<read_variable>, METH_VARARGS, "An environment variable, or None."},
     {nullptr, nullptr, 0, nullptr}};
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "CTC kernels for the CPU.", -1, methods,
-                          nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          "_native",
+                          "CTC kernels for the CPU.",
+                          -1,
+                          methods,
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          nullptr};
 
 }  // namespace
 }  // namespace xb

@@ -1,4 +1,4 @@
-// A shortcut past the Python checks of targets and lengths, which cost more than a small batch does.
+// A shortcut past the Python checks of targets and lengths, which cost more than a small batch.
 // It takes only valid, feasible int32 or int64 arrays; Python reads the rest and words every error.
 #pragma once
 
@@ -54,7 +54,8 @@ inline std::vector<int32_t> read_plain_problem(const Dimensions& sizes, PyObject
   for (ptrdiff_t b = 0; b < count; ++b) {
     int32_t& length = packed[count + b];
     if (target_lengths == Py_None) {
-      for (length = int32_t(width); length && targets.at(b, length - 1) == sizes.ignore_id;) --length;
+      for (length = int32_t(width); length && targets.at(b, length - 1) == sizes.ignore_id;)
+        --length;
     }
     total += length;
   }

@@ -51,9 +51,11 @@ struct RowSoftmax {
           prefetch<false>(row.logits + v, row.logits_ahead + byte);
           if (kKeep) prefetch<true>(row.terms + v, row.terms_ahead + byte);
         }
-        XB_UNROLL for (int i = 0; i < 4; ++i) x[i] = N::load(row.logits + v + i * W);
+        XB_UNROLL for (int i = 0; i < 4; ++i)
+          x[i] = N::load(row.logits + v + i * W);
         exp.apply(x);
-        XB_UNROLL for (int i = 0; i < 4 * kKeep; ++i) N::store(row.terms + v + i * W, x[i]);
+        XB_UNROLL for (int i = 0; i < 4 * kKeep; ++i)
+          N::store(row.terms + v + i * W, x[i]);
         block += (x[0] + x[1]) + (x[2] + x[3]);
       }
       for (; v < end; v += W) block += term(v);
@@ -90,7 +92,7 @@ struct RowSoftmax {
       return;
     }
     const Real last = N::load(row + classes - W) * factor;
-    _Pragma("GCC unroll 4")
+#pragma GCC unroll 4
     for (ptrdiff_t v = 0; v < classes - W; v += W) N::store(row + v, N::load(row + v) * factor);
     N::store(row + classes - W, last);
   }

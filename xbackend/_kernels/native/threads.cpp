@@ -159,7 +159,8 @@ bool forked_before_loading() {
   const char* const after_name = std::strrchr(line, ')');
   constexpr unsigned kForkedWithoutExec = 0x40;
   unsigned flags;
-  if (!after_name || std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags) != 1) return true;
+  if (!after_name || std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags) != 1)
+    return true;
   return flags & kForkedWithoutExec;
 }
 

@@ -16,8 +16,8 @@ struct Team {
 // Call once, before any fork that matters.
 void watch_for_forks();
 
-// Calls task(index, worker) for each index below `count`, in order of starting. No two running tasks
-// have the same `worker`, which is below both `workers` and `count`. Tasks must not throw.
+// Calls task(index, worker) for each index below `count`, in order of starting. No two running
+// tasks have the same `worker`, which is below both `workers` and `count`. Tasks must not throw.
 void run_tasks(Team team, int workers, size_t count, const std::function<void(size_t, int)>& task);
 
 }  // namespace xb

@@ -37,6 +37,8 @@ class Viterbi {
     while (2 * segment_ * window(2 * segment_) < frames / segment_ * vectors) segment_ *= 2;
     log_totals_ = arena.take<double>(frames);
     classes_ = arena.take<int32_t>(vectors * W);
+    distinct_ = arena.take<int32_t>(vectors * W);
+    table_ = arena.take<Real>(utterance.classes);
     skip_costs_ = arena.take<Real>(vectors);
     slots_ = arena.take<Slots>(vectors);
     saved_ = arena.take<Slots>(divide_up(utterance.frames, segment_) * vectors);
@@ -52,8 +54,8 @@ class Viterbi {
   bool prepare() {
     R shift = 0;
     for (int t = 0; t < utterance_.frames; ++t) {
-      const R total =
-          RowSoftmax<R>::shifted_total({logits(t), nullptr, 2048, 0}, utterance_.classes, shift);
+      const R total = RowSoftmax<R>::shifted_total(
+          {logits(t), nullptr, utterance_.logits_stride, 0}, utterance_.classes, shift);
       if (total != total) return false;
       log_totals_[t] = __builtin_log(total) + shift * Exponential<double>::kLn2;
     }
@@ -61,34 +63,52 @@ class Viterbi {
       classes_[i] = i < utterance_.label_count ? utterance_.labels[i] : utterance_.blank;
       skip_costs_[i / W][i % W] = i > 0 && classes_[i] == classes_[i - 1] ? kNever : 0;
     }
+    for (int i = 0; i < vectors_ * W; ++i) table_[classes_[i]] = Real{};
+    for (int i = 0; i < vectors_ * W; ++i) {
+      Real& listed = table_[classes_[i]];
+      if (listed[0] == 0) distinct_[distinct_count_++] = classes_[i];
+      listed[0] = 1;
+    }
     for (int k = 0; k < vectors_; ++k) slots_[k] = {N::all(kNever), N::all(kNever)};
     slots_[0].blank[0] = 0;
     return true;
   }
 
-  template <int... kLane>
-  static XB_INLINE Real gather(const R* row, const int32_t* at, std::integer_sequence<int, kLane...>) {
-    typedef R Narrow __attribute__((vector_size(W * sizeof(R))));
-    return __builtin_convertvector(Narrow{row[at[kLane]]...}, Real);
-  }
-
-  // Every path takes each frame once, so the logits need no normalising to be compared.
+  // Takes kFrames frames, 1 or W, in one pass over the slots. Every path takes each frame once, so
+  // the logits need no normalising to be compared.
+  template <int kFrames>
   void advance(int frame, Range range) {
     const int slack = utterance_.frames - utterance_.label_count;
-    range = range.within({larger(0, frame - slack) / W, frame / W + 1});
+    range = range.within({larger(0, frame - slack) / W, (frame + kFrames - 1) / W + 1});
     const R* const row = logits(frame);
-    const Real blank = N::all(row[utterance_.blank]);
+    Real* const table = table_;
+    for (int u = 0; kFrames > 1 && u < distinct_count_; ++u) {
+      XB_UNROLL for (int f = 0; f < kFrames; ++f)
+        table[distinct_[u]][f] = logits(frame + f)[distinct_[u]];
+    }
     Slots* const slots = slots_;
     const Real* const skip_costs = skip_costs_;
     const int32_t* const classes = classes_;
-    Real before = range.first ? slots[range.first - 1].label : N::all(kNever);
-    for (int k = range.first; k < range.end; ++k) {
-      const Slots now = slots[k];
-      const Real previous = N::left_neighbours(before, now.label);
-      before = now.label;
-      const Real best = N::max(N::max(now.label, now.blank), previous + skip_costs[k]);
-      slots[k] = {N::max(now.blank, previous) + blank,
-                  best + gather(row, classes + k * W, std::make_integer_sequence<int, W>())};
+    Real blanks[kFrames], before[kFrames];
+    XB_UNROLL for (int f = 0; f < kFrames; ++f) {
+      blanks[f] = N::all(logits(frame + f)[utterance_.blank]);
+      before[f] = range.first ? slots[range.first - 1].label : N::all(kNever);
+    }
+    for (ptrdiff_t k = range.first; k < range.end; ++k) {
+      Real labels[kFrames] = {};
+      XB_UNROLL for (int i = 0; i < W; ++i) {
+        if constexpr (kFrames == 1) labels[0][i] = row[classes[k * W + i]];
+        else labels[i] = table[classes[k * W + i]];
+      }
+      if constexpr (kFrames > 1) N::transpose(labels);
+      Slots now = slots[k];
+      XB_UNROLL for (int f = 0; f < kFrames; ++f) {
+        const Real previous = N::left_neighbours(before[f], now.label);
+        before[f] = now.label;
+        now = {N::max(now.blank, previous) + blanks[f],
+               N::max(N::max(now.label, now.blank), previous + skip_costs[k]) + labels[f]};
+      }
+      slots[k] = now;
     }
   }
 
@@ -116,9 +136,11 @@ class Viterbi {
   double align(int32_t* states, double* log_probabilities) {
     if (!prepare()) return kUnresolved;
     const int frames = utterance_.frames;
-    for (int t = 0; t < frames; ++t) {
+    for (int t = 0; t < frames;) {
       if (t % segment_ == 0) copy(slots_, saved_ + size_t(t / segment_) * vectors_, vectors_);
-      advance(t, {0, vectors_});
+      const bool whole_chunk = t + W <= frames;
+      whole_chunk ? advance<W>(t, {0, vectors_}) : advance<1>(t, {0, vectors_});
+      t += whole_chunk ? W : 1;
     }
     int state = predecessor(slots_, 0, 2 * utterance_.label_count);
     if (!(score(slots_, 0, state) > kLowestScore)) return kUnresolved;
@@ -132,7 +154,7 @@ class Viterbi {
       copy(saved_ + size_t(start / segment_) * vectors_ + edge, slots_ + edge, range.end - edge);
       for (int t = start; t < end; ++t) {
         copy(slots_ + range.first, history_ + (t - start) * width, width);
-        advance(t, range);
+        advance<1>(t, range);
       }
       for (; end > start; --end) {
         const int t = end - 1, v = state % 2 ? classes_[state / 2] : utterance_.blank;
@@ -145,9 +167,10 @@ class Viterbi {
   }
 
   const Utterance& utterance_;
-  int vectors_, segment_ = 16;
+  int vectors_, segment_ = 16, distinct_count_ = 0;
   double* log_totals_;
-  int32_t* classes_;
+  int32_t *classes_, *distinct_;
+  Real* table_;  // by class, the logits of a chunk's frames
   Real* skip_costs_;
   Slots *slots_, *saved_, *history_;
 };
