@@ -12,16 +12,9 @@ import time
 import traceback
 from pathlib import Path
 
-from processes import environment
+from processes import LOOPBACK, environment
 
 import xbackend as xb
-
-LOOPBACK = {
-    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    "MPIR_CVAR_CH4_NETMOD": "ofi",
-    "FI_PROVIDER": "sockets",
-    "FI_SOCKETS_IFACE": "lo",
-}
 
 
 def mpiexec(count):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -13,11 +12,6 @@ import toys
 from processes import environment
 
 SCRIPT = Path(__file__).with_name("misbehaving.py")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def is_running(process):

@@ -5,10 +5,11 @@ import sys
 import numpy as np
 import pytest
 import toys
-from jobs import LOOPBACK, mpiexec
-from scripts import free_port, weight_after
+from jobs import mpiexec
+from processes import LOOPBACK, free_port
 
 import xbackend as xb
+from scripts import weight_after
 from xbackend._core.training_protocols import Job
 from xbackend._training import assignment
 from xbackend._training.environment import find_job, first_host

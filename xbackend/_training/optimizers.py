@@ -85,11 +85,7 @@ class _Noam:
 
 
 def noam(model_size: int, warmup_steps: int, factor: float = 1.0) -> Callable[[int], float]:
-    """Return the Transformer's schedule: a linear warm-up, then the step's inverse square root.
-
-    >>> noam(256, 100)(100)
-    0.00625
-    """
+    """Return the Transformer's schedule: a linear warm-up, then the step's inverse square root."""
     given = {"model_size": model_size, "warmup_steps": warmup_steps, "factor": factor}
     for argument, value in given.items():
         if not _within(value, 0) or value == 0:

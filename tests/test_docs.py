@@ -1,0 +1,83 @@
+"""Every Python block in the README and docs/ runs, and every link between them holds."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import LOOPBACK, environment, free_port
+
+pytestmark = [pytest.mark.pytorch, pytest.mark.chainer]
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_DOCTESTS = [page for page in PAGES if doctest.DocTestParser().get_examples(page.read_text())]
+
+
+def scripts_of(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [block for block in blocks if not block.startswith(">>>")]
+
+
+def run(folder, *arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        env=environment(**variables),
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", WITH_DOCTESTS, ids=lambda page: page.name)
+def test_the_examples_of_a_page(page, tmp_path):
+    run(tmp_path, "-m", "doctest", page)
+
+
+def test_the_readmes_script_resumes_on_the_other_backend(tmp_path):
+    (script,) = scripts_of(ROOT / "README.md")
+    (tmp_path / "tiny.py").write_text(script)
+    first = run(tmp_path, "tiny.py", "--backend=pytorch", "--devices=cpu,cpu", "--epochs=2")
+    second = run(tmp_path, "tiny.py", "--backend=chainer", "--devices=cpu")
+    steps = re.findall(r"step (\d+): loss (\S+)", first + second)
+    assert [int(step) for step, _ in steps] == list(range(1, 36))
+    assert float(steps[-1][1]) < float(steps[0][1]) / 10
+
+
+@pytest.mark.parametrize(("index", "output"), [(0, "model.pt"), (1, "model.safetensors")])
+def test_the_ddp_loop_before_and_after(tmp_path, index, output):
+    (tmp_path / "train.py").write_text(scripts_of(ROOT / "docs" / "migration.md")[index])
+    meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    run(
+        tmp_path,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        *meeting,
+        "train.py",
+        **LOOPBACK,
+    )
+    assert (tmp_path / output).is_file()
+
+
+def test_no_script_is_left_unrun():
+    counts = {page.name: len(scripts_of(page)) for page in PAGES if scripts_of(page)}
+    assert counts == {"README.md": 1, "migration.md": 2}
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), anchor

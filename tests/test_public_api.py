@@ -1,0 +1,139 @@
+"""Pins the public names and signatures. A release may add to them, and may change none."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import xbackend as xb
+
+CTC_INPUTS = "logits, targets, input_lengths=None, target_lengths=None, *, blank=0, layout='BTV'"
+SIGNATURES = {
+    "add_arguments": "parser",
+    "resolve_backend": "name=None",
+    "backend_of": "obj",
+    "pick": "backend, **choices",
+    "seed": "value",
+    "device": "spec",
+    "device_of": "obj",
+    "to_device": "obj, device",
+    "asarray": "data, *, like=None, backend=None, device=None, dtype=None",
+    "to_numpy": "obj",
+    "pad": "sequences, value=0",
+    "ctc_loss": f"{CTC_INPUTS}, reduction='batch_mean', infeasible='zero', ignore_id=-1",
+    "ctc_greedy_decode": "logits, input_lengths=None, *, blank=0, layout='BTV'",
+    "ctc_align": f"{CTC_INPUTS}, ignore_id=-1",
+    "unwrap": "model",
+    "named_parameters": "model",
+    "get_state": "model",
+    "set_state": "model, state, *, strict=True, only=None",
+    "freeze": "model, prefixes",
+    "launch": "fn, *, args=(), backend=None, devices='auto', timeout=600.0, grace=25.0",
+    "World.barrier": "self",
+    "World.all_gather": "self, obj",
+    "make_optimizer": "model, name, *, lr, **options",
+    "noam": "model_size, warmup_steps, factor=1.0",
+    "Updater": "model, optimizer, loss_fn, *, world=None, collate=None, clip_norm=None, "
+    "schedule=None, precision='float32', nonfinite='skip', keep_on_host=(), max_nonfinite=25",
+    "Updater.update": "self, *batches, sharded=False",
+    "Updater.run": "self, batches, *, accum_grad=1, sharded=False, prefetch=False",
+    "Updater.evaluate": "self, batches, *, sharded=False",
+    "Loss": "value, weight=None, stats=None",
+    "Batches": "examples, *, batch_size=None, max_frames=None, length=None, shuffle=False, seed=0",
+    "save": "path, model_or_updater, *, batches=None, extra=None",
+    "load": "path, model_or_updater, *, batches=None, strict=True, only=None, rename=None",
+    "average_checkpoints": "paths, out",
+    "compare": "model_a, model_b, loss_fn, batch, *, rename=None, tolerance=1e-05, keep_on_host=()",
+    "register_layer": "*, chainer, pytorch, to_pytorch=None, to_chainer=None",
+    "diagnose": "backend=None, *, timeout=120.0",
+    "dropin.install": "",
+}
+DROP_INS = {
+    "pytorch": {
+        "warpctc_pytorch.CTCLoss": "blank=0, size_average=False, length_average=False, reduce=True",
+        "warpctc_pytorch.CTCLoss.forward": "self, acts, labels, act_lens, label_lens",
+        "torch_nn.CTCLoss": "blank=0, reduction='mean', zero_infinity=False",
+        "torch_nn.CTCLoss.forward": "self, log_probs, targets, input_lengths, target_lengths",
+    },
+    "chainer": {
+        "chainer_ctc.ctc": "x, seq_lengths, labels",
+        "chainer_trainer.TrainerUpdater": "updater, iterator, *, accum_grad=1",
+        "chainer_trainer.TrainerUpdater.evaluator": "self, batches, *, name='validation'",
+    },
+}
+ATTRIBUTES = {
+    "Alignment": "path spans score",
+    "Span": "label start end confidence",
+    "Comparison": "ok layer quantity error skipped",
+    "Device": "type index",
+    "Evaluation": "loss weight stats",
+    "Finding": "check status message fix",
+    "LoadReport": "loaded missing unexpected extra differences",
+    "Step": "loss weight stats grad_norm lr skipped step stop_requested",
+    "World": "backend devices rank size replicas device is_main barrier all_gather",
+}
+EXCEPTIONS = {
+    "XBackendError": [Exception],
+    "ArgumentError": [ValueError],
+    "UnsupportedTypeError": [TypeError],
+    "BackendMissingError": [ModuleNotFoundError],
+    "BackendBrokenError": [ImportError],
+    "DeviceError": [ValueError, RuntimeError],
+    "StateError": [ValueError],
+    "CheckpointError": [ValueError, OSError],
+    "CheckpointMissingError": [ValueError, FileNotFoundError],
+    "TooLargeError": [MemoryError],
+    "KernelError": [RuntimeError],
+    "TrainingError": [RuntimeError],
+}
+WARNINGS = {"InfeasibleTargetWarning", "SettingsWarning", "SlowPathWarning"}
+
+
+def signature_of(owner, path):
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    parameters = inspect.signature(owner).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))[
+        1:-1
+    ]
+
+
+def test_the_exports():
+    pinned = {name.partition(".")[0] for name in (*SIGNATURES, *ATTRIBUTES)}
+    assert set(xb.__all__) == pinned | WARNINGS | {"SkipBatch", "XBackendError"}
+    assert {name for name in vars(xb) if not name.startswith("_")} == {*xb.__all__, "errors"}
+
+
+def test_the_signatures():
+    assert {path: signature_of(xb, path) for path in SIGNATURES} == SIGNATURES
+
+
+def test_the_drop_ins(backend):
+    assert {path: signature_of(xb.dropin, path) for path in DROP_INS[backend]} == DROP_INS[backend]
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_the_attributes_of_results(name):
+    result = getattr(xb, name)
+    present = {field.name for field in dataclasses.fields(result)} | set(vars(result))
+    assert {each for each in present if not each.startswith("_")} >= set(ATTRIBUTES[name].split())
+
+
+def test_the_errors():
+    assert {name for name in vars(xb.errors) if not name.startswith("_")} == {
+        *EXCEPTIONS,
+        *WARNINGS,
+    }
+    for name, bases in EXCEPTIONS.items():
+        assert all(
+            issubclass(getattr(xb.errors, name), base) for base in (xb.XBackendError, *bases)
+        )
+
+
+def test_the_reference_gives_each_name_and_signature():
+    reference = (Path(__file__).resolve().parents[1] / "docs" / "api.md").read_text()
+    assert [name for name in xb.__all__ if not re.search(rf"`{name}\b", reference)] == []
+    functions = [f"`{name}({text})`" for name, text in SIGNATURES.items() if "." not in name]
+    assert [each for each in functions if each not in reference.replace('"', "'")] == []
