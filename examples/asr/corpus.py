@@ -1,12 +1,15 @@
 """Reads Kaldi data folders, and refuses a faulty one by file and line."""
 
 import codecs
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import soundfile
 from features import log_mel
+
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b]")
 
 
 class CorpusError(Exception):
@@ -43,6 +46,11 @@ def read_table(path: Path) -> dict[str, Entry]:
             raise CorpusError(
                 f"{where}: this line is not UTF-8. Save the file as UTF-8."
             ) from error
+        if control := _CONTROL.search(line):
+            raise CorpusError(
+                f"{where}: this line holds the control character {control[0]!r}. Save the file as "
+                "plain UTF-8 text."
+            )
         if not line.strip():
             continue
         name, *value = line.split(maxsplit=1)

@@ -65,6 +65,7 @@ def test_a_relative_path_is_tried_from_the_current_folder_first(folder, monkeypa
         ("b stereo.wav", "2 channels"),
         ("b click.wav", "shorter than one frame"),
         ("b", "no path"),
+        ("b two.wav\0", "control character"),
         ("c two.wav", "c is not in .*text"),
     ],
 )

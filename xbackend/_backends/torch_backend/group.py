@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import socket
 import sys
 import time
@@ -39,6 +40,17 @@ def foreign_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def _serve(host: str, port: int) -> dist.TCPStore:
+    if not re.fullmatch(r"127(\.\d+){3}", host):
+        return dist.TCPStore(host, port, is_master=True, timeout=_NO_LIMIT)
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((host, port))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=_NO_LIMIT, master_listen_fd=listener.detach()
+    )
+
+
 def _store_through_mpi(job: Job) -> dist.Store:
     try:
         from mpi4py import MPI
@@ -54,15 +66,9 @@ def _store_through_mpi(job: Job) -> dist.Store:
         )
     if job.rank != 0:
         return dist.TCPStore(*MPI.COMM_WORLD.bcast(None), timeout=_NO_LIMIT)
-    alone = job.local_size == job.size
-    host = "127.0.0.1" if alone else socket.gethostname()
-    # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((host if alone else "", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        host, port, is_master=True, timeout=_NO_LIMIT, master_listen_fd=listener.detach()
-    )
-    MPI.COMM_WORLD.bcast((host, port))
+    host = "127.0.0.1" if job.local_size == job.size else socket.gethostname()
+    store = _serve(host, 0)
+    MPI.COMM_WORLD.bcast((host, store.port))
     return store
 
 
@@ -75,14 +81,10 @@ def _store(job: Job) -> dist.Store:
     host, port = job.address
     agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     try:
-        return dist.TCPStore(
-            host,
-            port,
-            is_master=job.rank == 0 and not agent_serves,
-            timeout=_NO_LIMIT,
-            multi_tenant=True,
-        )
-    except RuntimeError as error:
+        if job.rank == 0 and not agent_serves:
+            return _serve(host, port)
+        return dist.TCPStore(host, port, timeout=_NO_LIMIT)
+    except (RuntimeError, OSError) as error:
         raise TrainingError(
             f"Rank {job.rank} cannot meet the others at {host}:{port} ({error}). Set MASTER_ADDR "
             "to rank 0's machine and MASTER_PORT to a free port there."
