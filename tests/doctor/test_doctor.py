@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from processes import environment, run_python
-from training.jobs import LOOPBACK
+from processes import LOOPBACK, environment, run_python
 
 import xbackend as xb
 from xbackend._core import registry

@@ -1,9 +1,6 @@
-"""What a step does with awkward losses, data and models, on real replicas."""
+"""What a step does with awkward losses and data, on real replicas."""
 
-import copy
 import math
-import random
-import re
 
 import numpy as np
 import pytest
@@ -13,13 +10,6 @@ import xbackend as xb
 
 DATA = toys.examples(12)
 SINGLES = toys.examples(12, dtype="float32")
-
-
-def on_one_device(backend, *steps, **options):
-    updater = toys.updater(toys.alone(backend), **options)
-    for batch in steps:
-        updater.update(batch)
-    return toys.state(updater.model)
 
 
 def marked(data, index, **marks):
@@ -34,14 +24,14 @@ def update_once(world, batch):
 def test_one_example_leaves_the_other_devices_idle(job):
     for step, state in job(update_once, DATA[:1]):
         assert (step.weight, step.step, step.skipped) == (1, 1, False)
-        toys.assert_same(state, on_one_device(job.backend, DATA[:1]), 1e-12)
+        toys.assert_same(state, toys.on_one_device(job.backend, DATA[:1]), 1e-12)
 
 
 def test_an_empty_batch_is_skipped(pair):
     for step, state in pair(update_once, []):
         assert (step.weight, step.step, step.skipped) == (0, 0, True)
         assert math.isnan(step.loss)
-        toys.assert_same(state, on_one_device(pair.backend))
+        toys.assert_same(state, toys.on_one_device(pair.backend))
 
 
 def rare_mean(model, batch):
@@ -64,7 +54,7 @@ def test_a_mean_over_tokens_is_weighted_by_its_count(pair, rare):
     for step, state in pair(update_on_rare, batch):
         assert step.weight == len(rare)
         assert step.stats == {"first": pytest.approx(first)}
-        toys.assert_same(state, on_one_device(pair.backend, [batch[at] for at in rare]), 1e-12)
+        toys.assert_same(state, toys.on_one_device(pair.backend, [batch[at] for at in rare]), 1e-12)
 
 
 def skipping(world, where, prefetch):
@@ -91,7 +81,7 @@ def skipping(world, where, prefetch):
 def test_skip_batch_drops_that_share_only(pair, where, prefetch):
     for steps, state in pair(skipping, where, prefetch):
         assert steps == [(2, False), (0, True), (4, False)]
-        toys.assert_same(state, on_one_device(pair.backend, DATA[:2], DATA[4:8]), 1e-12)
+        toys.assert_same(state, toys.on_one_device(pair.backend, DATA[:2], DATA[4:8]), 1e-12)
 
 
 def with_poison(world, poison):
@@ -185,226 +175,3 @@ def test_a_skipped_share_leaves_no_statistics(pair):
     expected = 0.1 * toys.collate(SINGLES[:4])["x"].mean(0)
     for mean in pair(skip_after_normalising):
         np.testing.assert_allclose(mean, expected, rtol=1e-5)
-
-
-def draws(world, seed):
-    xb.seed(seed)
-    masks = []
-
-    def loss_fn(model, batch):
-        ones = xb.asarray(np.ones(64, "f"), like=model)
-        masks.append((xb.to_numpy(model[1](ones)).tobytes(), random.random(), np.random.rand()))
-        return toys.square_loss(model, batch)
-
-    model = toys.layers(world.backend, "linear", "dropout")
-    updater = toys.updater(world, loss_fn=loss_fn, made=model)
-    for _ in range(2):
-        updater.update(SINGLES[:4], SINGLES[4:])
-    return masks, (random.random(), np.random.rand())
-
-
-def test_each_pass_draws_its_own_numbers_and_the_program_keeps_its_own(pair):
-    results = pair(draws, 1)
-    drawn = [draw for masks, _ in results for draw in masks]
-    assert [len(set(kind)) for kind in zip(*drawn, strict=True)] == [8, 8, 8]
-    assert all(own == results[0][1] for _, own in results)
-    assert results[0][1][0] == random.Random(1).random()
-    assert pair(draws, 1) == results
-    assert not set(pair(draws, 2)[0][0]) & set(drawn)
-
-
-def shaped_by_one_example(world, count):
-    xb.seed(4)
-    model = toys.layers(world.backend, "dropout", "lazy", "lazy norm")
-    updater = toys.updater(world, loss_fn=toys.square_loss, made=model, options={"lr": 0})
-    updater.update(SINGLES[:count])
-    return toys.state(model)
-
-
-def test_lazy_layers_start_alike_on_any_number_of_devices(job):
-    expected = shaped_by_one_example(toys.alone(job.backend), 12)
-    states = job(shaped_by_one_example, 12)
-    toys.assert_all_same(states)
-    np.testing.assert_array_equal(states[0]["1.weight"], expected["1.weight"])
-    np.testing.assert_allclose(states[0]["2.running_mean"], expected["2.running_mean"], atol=0.3)
-    assert states[0].get("2.num_batches_tracked", 1) == 1
-
-
-def shaped_late_on_the_last_replica(world):
-    def loss_fn(model, batch):
-        hidden = model[0](batch["x"])
-        return toys.mean((model[1](hidden) if batch["rare"].any() else hidden) ** 2)
-
-    model = toys.layers(world.backend, "linear", "lazy")
-    updater = toys.updater(world, loss_fn=loss_fn, made=model)
-    updater.update(SINGLES[:4])
-    assert "1.weight" not in toys.state(model)
-    updater.update(SINGLES[3:7])
-    shaped = toys.state(model)
-    updater.update(SINGLES[6:10])
-    return shaped, toys.state(model)
-
-
-def test_a_lazy_layer_that_one_replica_reaches_late_is_shared(pair):
-    results = pair(shaped_late_on_the_last_replica)
-    toys.assert_all_same([after for _, after in results])
-    shaped, after = results[0]
-    assert not np.array_equal(shaped["1.weight"], after["1.weight"])
-
-
-def start_apart(world):
-    model = toys.model(world.backend, lazy=False)
-    xb.set_state(model, toys.first_weights(seed=1 + world.rank), strict=False)
-    optimizer = xb.make_optimizer(model, "sgd", lr=0.1)
-    xb.Updater(model, optimizer, toys.loss_fn, collate=toys.collate).update(DATA)
-    return toys.state(model)
-
-
-def test_replicas_start_from_rank_0_and_synchronise_without_world(pair):
-    for state in pair(start_apart):
-        toys.assert_same(state, on_one_device(pair.backend, DATA), 1e-12)
-
-
-def edit_later(world, editors):
-    updater = toys.updater(world)
-    updater.update(DATA[:5])
-    if world.rank in editors or world.size == 1:
-        xb.set_state(updater.model, toys.state(toys.model(world.backend, lazy=False)))
-    loss = updater.evaluate([DATA]).loss if len(editors) == 1 and editors[0] else None
-    step = updater.update(DATA)
-    assert loss is None or loss == pytest.approx(step.loss, rel=1e-12)
-    return toys.state(updater.model)
-
-
-@pytest.mark.parametrize("editors", [(0, 1), (0,), (1,)])
-def test_weights_changed_later_reach_every_replica(pair, editors):
-    for state in pair(edit_later, editors):
-        toys.assert_same(state, on_one_device(pair.backend, DATA), 1e-12)
-
-
-def freeze_later(world):
-    updater = toys.updater(world, "adam", options={"weight_decay": 0.1})
-    updater.update(DATA)
-    xb.freeze(updater.model, "rare")
-    before = toys.state(updater.model)
-    return before, updater.update(DATA).grad_norm, toys.state(updater.model)
-
-
-def test_freezing_after_the_first_step(pair):
-    _, expected_norm, expected = freeze_later(toys.alone(pair.backend))
-    for before, norm, after in pair(freeze_later):
-        np.testing.assert_array_equal(before["rare.weight"], after["rare.weight"])
-        assert norm == pytest.approx(expected_norm, rel=1e-9)
-        toys.assert_same(after, expected, 1e-9)
-
-
-def change_a_setting(world):
-    model = toys.model(world.backend, lazy=False)
-    model.factor = 1.0
-    updater = toys.updater(
-        world,
-        loss_fn=lambda model, batch: model(batch) * model.factor,
-        made=model,
-        options={"lr": 0},
-    )
-    first = updater.update(DATA).loss
-    model.factor = 3.0
-    return updater.update(DATA).loss / first
-
-
-def test_a_changed_attribute_reaches_every_replica(pair):
-    assert pair(change_a_setting)[0] == pytest.approx(3)
-
-
-def validate(world, sharded):
-    seen = []
-
-    def loss_fn(model, batch):
-        seen.extend(xb.to_numpy(batch["x"])[:, 0].tolist())
-        return xb.Loss(toys.square_loss(model, batch), stats={"y": batch["y"].mean()})
-
-    xb.seed(0)
-    model = toys.layers(world.backend, "linear", "norm", "dropout")
-    updater = toys.updater(world, loss_fn=loss_fn, made=model)
-    before = toys.state(model)
-    own = SINGLES[:5][world.rank :: world.size] if sharded else SINGLES[:5]
-    batches = xb.Batches(own, batch_size=2)
-    result = updater.evaluate(batches, sharded=sharded)
-    toys.assert_same(toys.state(model), before)
-    evaluated = copy.copy(seen)
-    if world.is_main:
-        model(xb.asarray(toys.collate(SINGLES)["x"], like=model))  # alone, and in training mode
-        assert toys.state(model)["1.running_mean"].any()
-    assert not updater.update(SINGLES).skipped
-    return result, evaluated, batches.epoch
-
-
-@pytest.mark.parametrize("sharded", [False, True])
-def test_evaluate_counts_each_example_once_in_evaluation_mode(pair, sharded):
-    expected, _, _ = validate(toys.alone(pair.backend), False)
-    results = pair(validate, sharded)
-    seen = sorted(value for _, values, _ in results for value in values)
-    assert seen == sorted(each["x"][0] for each in SINGLES[:5])
-    for result, _, epoch in results:
-        assert (result.weight, epoch) == (5, 0)
-        assert result.loss == pytest.approx(expected.loss, rel=1e-6)
-        assert result.stats["y"] == pytest.approx(np.mean([each["y"] for each in SINGLES[:5]]))
-
-
-def disagree(world, how):
-    second = world.rank == 1
-    with pytest.raises(xb.XBackendError) as caught:
-        if how == "model":
-            toys.updater(world, made=toys.layers(world.backend, *["linear"] * (1 + second)))
-        if how == "calls":
-            world.barrier() if second else world.all_gather(1)
-        updater = toys.updater(
-            world,
-            collate=lambda ids: toys.collate([DATA[index] for index in ids]),
-            options={"lr": 0.2 if second and how == "rate" else 0.1},
-        )
-        if how == "evaluate":
-            updater.evaluate([[0, 1]] * (1 + second))
-        updater.update([0, 2] if second and how == "ids" else [0, 1])
-    return str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("how", "words"),
-    [
-        ("model", "1.(W|weight) is absent and"),
-        ("calls", "rank 0: at all_gather\n  rank 1: at barrier"),
-        ("rate", "learning rate: 0.1 on rank 0, 0.2 on rank 1"),
-        ("ids", "pass sharded=True"),
-        ("evaluate", "pass sharded=True"),
-    ],
-)
-def test_ranks_that_disagree_all_get_the_error(ranks, how, words):
-    assert all(re.search(words, text) for text in ranks(disagree, how))
-
-
-def gather(world):
-    small = world.all_gather({"rank": world.rank})
-    large = world.all_gather(np.full(100_000 * world.rank, world.rank))
-    facts = world.size, world.replicas, world.is_main, str(world.device)
-    return small, [each.sum() for each in large], facts
-
-
-def test_all_gather_takes_objects_of_any_size(job):
-    everyone = range(job.size)
-    for rank, (small, sums, facts) in enumerate(job(gather)):
-        assert small == [{"rank": each} for each in everyone]
-        assert sums == [100_000 * each * each for each in everyone]
-        assert facts == (job.size, job.replicas, rank == 0, "cpu")
-
-
-def run_sharded_batches(world):
-    batches = xb.Batches(DATA[: 3 + 2 * world.rank], batch_size=1, shuffle=True, seed=world.rank)
-    updater = toys.updater(world)
-    positions = [batches._position() for _ in updater.run(batches, sharded=True)]
-    return positions, batches.epoch
-
-
-def test_sharded_batches_keep_one_position_for_all_ranks(ranks):
-    first, second = ranks(run_sharded_batches)
-    assert first == second == ([{"epoch": 0, "used": used} for used in range(1, 6)], 1)

@@ -177,3 +177,11 @@ def mean(value):
 
 def square_loss(model, batch):
     return mean((model(batch["x"]) - batch["y"]) ** 2)
+
+
+def on_one_device(backend, *steps):
+    """The weights after one step on each batch."""
+    single = updater(alone(backend))
+    for batch in steps:
+        single.update(batch)
+    return state(single.model)
