@@ -83,6 +83,16 @@ def test_tensors_use_the_threads_of_pytorch_except_after_a_fork():
     )
 
 
+@pytest.mark.pytorch
+def test_the_very_first_call_can_be_a_compiled_one():
+    run(
+        "import torch, xbackend as xb",
+        "arguments = [torch.from_numpy(each) for each in batch(2, 9, 3)]",
+        "compiled = torch.compile(xb.ctc_loss, fullgraph=True, backend='eager')",
+        "assert compiled(*arguments) == xb.ctc_loss(*arguments)",
+    )
+
+
 def test_the_kernel_releases_the_gil():
     arguments = random_logits(1, 8000, 8), random_targets(1, 3000, 8)
     xb.ctc_loss(*arguments)

@@ -76,6 +76,15 @@ def test_the_loss_can_be_changed_in_place_and_checkpointed(torch):
     assert torch.equal(torch.autograd.grad(loss.sum(), logits)[0], expected)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_forward_mode_is_refused(torch):
+    from torch.autograd import forward_ad
+
+    logits = torch.tensor(random_logits(2, 6, 5))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        xb.ctc_loss(forward_ad.make_dual(logits, logits.clone()), [[1], [2]])
+
+
 def test_flushing_subnormals_changes_no_bit(torch):
     logits = torch.tensor(random_logits(4, 300, 200) * 12, requires_grad=True)
     results = []

@@ -1,6 +1,7 @@
 """The `Ctc` protocol for PyTorch."""
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from xbackend._backends.torch_backend import arrays, ctc_autograd, ctc_compiled
 from xbackend._core.protocols import HostArray
@@ -31,7 +32,10 @@ def loss(logits: torch.Tensor, request: Request) -> torch.Tensor:
     if compiling:
         return ctc_compiled.loss(logits, request)
     objective = Objective.of(logits.shape, request)
-    if logits.requires_grad and torch.is_grad_enabled():
+    # The function refuses a forward-mode tangent, which would otherwise be dropped in silence.
+    if (logits.requires_grad and torch.is_grad_enabled()) or unpack_dual(
+        logits
+    ).tangent is not None:
         return ctc_autograd.CtcLoss.apply(logits, objective)
     return ctc_autograd.forward(logits, objective, False)[0]
 
