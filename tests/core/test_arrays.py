@@ -110,3 +110,12 @@ def test_pad(backend):
 def test_what_cannot_be_padded(sequences, value, words):
     with pytest.raises(ValueError, match=words):
         xb.pad(sequences, value)
+
+
+@pytest.mark.pytorch
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
+    import torch
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
+    moved = xb.to_device(packed, torch.device("meta"))
+    assert moved.data.is_meta and moved.batch_sizes.tolist() == [2, 1]

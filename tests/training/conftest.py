@@ -1,6 +1,6 @@
 import pytest
 from jobs import Job
-from scripts import Script
+from watching import Script
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A script whose last rank misbehaves as told: misbehaving.py FOLDER BACKEND DEVICES HOW."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -15,11 +16,14 @@ DATA = toys.examples(8)
 
 
 def misbehave(world, how):
-    if how == "raise":
+    if how.startswith("raise"):
         raise KeyError("no such utterance")
     if how == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "stick":
+        worker = multiprocessing.Process(target=time.sleep, args=(600,))
+        worker.start()
+        (Path(sys.argv[1]) / "worker").write_text(str(worker.pid))
         time.sleep(600)
     if how == "barrier":
         world.barrier()
@@ -39,7 +43,7 @@ def main(world, folder, how):
                 world.barrier()
                 if how == "finish" or (how == "return" and last):
                     break
-                if how == "sleep":
+                if how == "sleep" or (how == "raise beside a sleeper" and not last):
                     time.sleep(600)
                 if last:
                     misbehave(world, how)
@@ -62,6 +66,8 @@ def main(world, folder, how):
 
 if __name__ == "__main__":
     folder, backend, devices, how = sys.argv[1:]
+    if how == "lack a device" and os.environ["PMI_RANK"] == "1":
+        devices = "cuda:63"
     timeout, grace = float(os.environ.get("TIMEOUT", 100)), float(os.environ.get("GRACE", 25))
     try:
         for _ in range(int(os.environ.get("LAUNCHES", 1))):

@@ -1,6 +1,8 @@
 import itertools
+import random
 import threading
 
+import numpy as np
 import pytest
 import toys
 from hypothesis import given
@@ -155,3 +157,39 @@ def test_a_load_in_the_loop_takes_the_run_back(backend, tmp_path):
             xb.load(tmp_path / "saved", updater, batches=batches)
     assert [number for number, _ in steps] == [1, 2, 3, 2, 3, 4]
     assert steps[1:3] == steps[3:5]
+
+
+def draw_from_the_source(world, how):
+    def source():
+        yield from ([random.getrandbits(32), random.getrandbits(32)] for _ in range(5))
+
+    xb.seed(0)
+    updater = toys.updater(world, collate=lambda share: toys.collate(toys.examples(len(share))))
+    updater.evaluate(source()) if how == "evaluate" else list(updater.run(source(), prefetch=True))
+    return random.getrandbits(32)
+
+
+@pytest.mark.parametrize("how", ["evaluate", "prefetch"])
+def test_a_source_of_batches_draws_from_the_programs_own_stream(ranks, how):
+    stream = random.Random(0)
+    assert ranks(draw_from_the_source, how) == [[stream.getrandbits(32) for _ in range(11)][-1]] * 2
+
+
+def test_a_source_that_fails_loses_no_step_before_it(backend):
+    def source():
+        yield toys.examples(2)
+        raise OSError("unreadable")
+
+    updater = toys.updater(toys.alone(backend))
+    with pytest.raises(OSError, match="unreadable"):
+        list(updater.run(source(), prefetch=True))
+    assert updater.step == 1
+
+
+@pytest.mark.pytorch
+def test_a_data_loaders_fields_are_not_taken_for_examples():
+    import torch
+
+    loader = torch.utils.data.DataLoader([(np.ones(3), np.ones(1))] * 4, batch_size=2)
+    with pytest.raises(TypeError, match="a DataLoader's list of fields"):
+        toys.updater(toys.alone("pytorch")).evaluate(loader)

@@ -129,3 +129,15 @@ def shuffle_apart(world, out):
 
 def test_iterators_must_shuffle_alike(ranks, tmp_path):
     assert ranks(shuffle_apart, tmp_path) == [6, 6]
+
+
+@pytest.mark.pytorch
+def test_a_shift_keeps_the_ratios_of_parameter_groups():
+    import torch
+
+    model = toys.model("pytorch", lazy=False)
+    groups = [{"params": model.first.parameters()}, {"params": model.head.parameters(), "lr": 0.5}]
+    updater = xb.Updater(model, torch.optim.SGD(groups, lr=2.0), toys.loss_fn)
+    adapter = xb.dropin.chainer_trainer.TrainerUpdater(updater, xb.Batches(DATA, batch_size=2))
+    adapter.get_optimizer("main").lr = 1.0
+    assert [group["lr"] for group in updater.optimizer.param_groups] == [1.0, 0.25]

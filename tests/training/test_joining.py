@@ -7,9 +7,9 @@ import pytest
 import toys
 from jobs import mpiexec
 from processes import LOOPBACK, free_port
+from watching import weight_after
 
 import xbackend as xb
-from scripts import weight_after
 from xbackend._core.training_protocols import Job
 from xbackend._training import assignment
 from xbackend._training.environment import find_job, first_host
@@ -73,6 +73,12 @@ def test_a_fault_under_mpiexec_stops_the_job(start, how, words):
     assert words in script.output
 
 
+def test_a_rank_that_cannot_start_ends_an_mpi_job(start, backend):
+    script = under_mpiexec(start, backend, "lack a device")
+    assert script.end(60) != 0
+    assert "cuda:63 was asked for" in script.output
+
+
 def slurm_step(rank, **more):
     return {
         "SLURM_JOB_ID": "4242",
@@ -89,7 +95,7 @@ def slurm_step(rank, **more):
 
 
 @pytest.mark.pytorch
-@pytest.mark.parametrize("how", ["finish", "raise"])
+@pytest.mark.parametrize("how", ["finish", "raise beside a sleeper"])
 def test_srun_by_its_variables(start, how):
     port = str(free_port())
     tasks = [
@@ -97,7 +103,7 @@ def test_srun_by_its_variables(start, how):
         for rank in range(2)
     ]
     tasks[0].wait_until_training(2)
-    assert [task.end(PROMPTLY) for task in tasks] == [how == "raise"] * 2
+    assert [task.end(PROMPTLY) for task in tasks] == [how != "finish"] * 2
     if how == "finish":
         assert_trained_together(tasks[0], "pytorch")
     else:

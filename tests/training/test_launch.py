@@ -7,9 +7,10 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from processes import environment, run_python
-from scripts import weight_after
+from watching import is_running, weight_after
 
 import xbackend as xb
 
@@ -49,6 +50,8 @@ def test_the_stuck_rank_alone_is_named(start):
     script = start("pytorch", "cpu,cpu,cpu", "stick", TIMEOUT="4").wait_until_training(3)
     assert script.end(4 + PROMPTLY) == 1
     assert "Timed out: rank 2 did not arrive" in script.output
+    worker = int((script.folder / "worker").read_text())
+    assert not psutil.pid_exists(worker) or not is_running(psutil.Process(worker))
 
 
 @pytest.mark.pytorch

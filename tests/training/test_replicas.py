@@ -92,6 +92,18 @@ def test_replicas_start_from_rank_0_and_synchronise_without_world(pair):
         toys.assert_same(state, toys.on_one_device(pair.backend, DATA), 1e-12)
 
 
+def edit_before_the_first_step(world):
+    updater = toys.updater(world, options={"lr": 0})
+    if world.rank == world.size - 1:
+        xb.set_state(updater.model, {"rare.bias": np.full(3, 100.0)}, strict=False)
+    updater.update(DATA)
+    return toys.state(updater.model)["rare.bias"].tolist()
+
+
+def test_an_edit_by_the_last_rank_before_the_first_step(ranks):
+    assert ranks(edit_before_the_first_step) == [[100] * 3] * 2
+
+
 def edit_later(world, editors):
     updater = toys.updater(world)
     updater.update(DATA[:5])
@@ -125,22 +137,23 @@ def test_freezing_after_the_first_step(pair):
         toys.assert_same(after, expected, 1e-9)
 
 
-def change_a_setting(world):
+def change_a_setting(world, value):
     model = toys.model(world.backend, lazy=False)
-    model.factor = 1.0
+    model._factor = 1.0
     updater = toys.updater(
         world,
-        loss_fn=lambda model, batch: model(batch) * model.factor,
+        loss_fn=lambda model, batch: model(batch) * float(np.sum(model._factor)),
         made=model,
         options={"lr": 0},
     )
     first = updater.update(DATA).loss
-    model.factor = 3.0
+    model._factor = value
     return updater.update(DATA).loss / first
 
 
-def test_a_changed_attribute_reaches_every_replica(pair):
-    assert pair(change_a_setting)[0] == pytest.approx(3)
+@pytest.mark.parametrize("value", [3.0, np.float32(3), np.ones(3), (1, 2)])
+def test_a_changed_attribute_reaches_every_replica(pair, value):
+    assert pair(change_a_setting, value)[0] == pytest.approx(3)
 
 
 def validate(world, sharded):
@@ -188,8 +201,15 @@ def disagree(world, how):
         updater = toys.updater(
             world,
             collate=lambda ids: toys.collate([DATA[index] for index in ids]),
-            options={"lr": 0.2 if second and how == "rate" else 0.1},
+            options={
+                "lr": 0.2 if second and how == "rate" else 0.1,
+                "momentum": 0.5 * (second and how == "option"),
+            },
         )
+        if how == "freeze" and second:
+            xb.freeze(updater.model, "rare")
+        if how == "corpus":
+            list(updater.run(xb.Batches([1, 0] if second else [0, 1], batch_size=2)))
         if how == "evaluate":
             updater.evaluate([[0, 1]] * (1 + second))
         updater.update([0, 2] if second and how == "ids" else [0, 1])
@@ -203,6 +223,9 @@ def disagree(world, how):
         ("calls", "rank 0: at all_gather\n  rank 1: at barrier"),
         ("rate", "learning rate: 0.1 on rank 0, 0.2 on rank 1"),
         ("ids", "pass sharded=True"),
+        ("corpus", "pass sharded=True"),
+        ("option", "the optimizer's options"),
+        ("freeze", "whether they train rare"),
         ("evaluate", "pass sharded=True"),
     ],
 )
@@ -235,3 +258,59 @@ def run_sharded_batches(world):
 def test_sharded_batches_keep_one_position_for_all_ranks(ranks):
     first, second = ranks(run_sharded_batches)
     assert first == second == ([{"epoch": 0, "used": used} for used in range(1, 6)], 1)
+
+
+def lazy_lstm(world):
+    import chainer
+
+    xb.seed(0)
+    model = chainer.Sequential(chainer.links.StatelessLSTM(None, 3), lambda cell, hidden: hidden)
+
+    def loss_fn(model, batch):
+        return toys.mean(model(None, None, batch["x"]) ** 2 + model[0].lateral(batch["x"])[:, :3])
+
+    np.random.seed(world.rank)
+    updater = toys.updater(world, loss_fn=loss_fn, made=model)
+    list(updater.run([SINGLES] * 3))
+    return toys.state(model)
+
+
+@pytest.mark.chainer
+@pytest.mark.parametrize("mpi", [False, True])
+def test_a_lazy_layer_that_resets_its_other_weights_in_a_sequential_with_a_lambda(open_job, mpi):
+    for state in open_job("chainer", 2, *["mpi"] * mpi)(lazy_lstm):
+        toys.assert_same(state, lazy_lstm(toys.alone("chainer")), 1e-6)
+
+
+def unsaved_and_growing_buffers(world):
+    import torch
+
+    model = toys.layers("pytorch", "linear")
+    model.register_buffer("projection", torch.full([3], 1.0 + world.rank), persistent=False)
+    model.register_buffer("cache", torch.zeros(1))
+
+    def loss_fn(model, batch):
+        model.cache = torch.zeros(len(batch["x"]))
+        return toys.square_loss(model, batch)
+
+    updater = toys.updater(world, loss_fn=loss_fn, made=model)
+    updater.evaluate([SINGLES[:5]])
+    return updater.update(SINGLES[:3]).skipped, model.projection.tolist()
+
+
+def write_in_forward(world):
+    import torch
+
+    model = torch.nn.Embedding(4, 3, max_norm=0.1)
+    updater = toys.updater(
+        world, loss_fn=lambda model, ids: model(ids).mean(), collate=np.array, made=model
+    )
+    with pytest.warns(UserWarning, match="writes to its parameter weight"):
+        updater.update([0, 1])
+
+
+@pytest.mark.pytorch
+def test_pytorch_state_outside_the_gradients(open_job):
+    job = open_job("pytorch", 2)
+    assert job(unsaved_and_growing_buffers) == [(False, [1, 1, 1])] * 2
+    job(write_in_forward)

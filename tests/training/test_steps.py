@@ -1,6 +1,7 @@
 """What a step does with awkward losses and data, on real replicas."""
 
 import math
+import random
 
 import numpy as np
 import pytest
@@ -98,8 +99,9 @@ def with_poison(world, poison):
         world, "adam", loss_fn, made=model, clip_norm=1.0, schedule=lambda step: 0.1 / step
     )
     updater.update(SINGLES[:6])
-    skipped = None
-    if poison:
+    if not poison:
+        skipped = updater.update([])  # dropout draws anew after any skip
+    else:
         value = (
             {"x": np.full(3, poison, "f")} if poison != "gradient" else {"rare": np.full(1, 2, "f")}
         )
@@ -175,3 +177,29 @@ def test_a_skipped_share_leaves_no_statistics(pair):
     expected = 0.1 * toys.collate(SINGLES[:4])["x"].mean(0)
     for mean in pair(skip_after_normalising):
         np.testing.assert_allclose(mean, expected, rtol=1e-5)
+
+
+def test_a_skip_that_follows_from_a_random_draw_does_not_repeat(backend):
+    def collate(share):
+        if random.random() < 0.3:
+            raise xb.SkipBatch
+        return toys.collate(share)
+
+    xb.seed(0)
+    updater = toys.updater(toys.alone(backend), collate=collate)
+    skipped = [step.skipped for step in updater.run([DATA] * 100)]
+    assert 15 < sum(skipped) < 45
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_float16_weights_survive_a_large_weight(backend):
+    def gradient(dtype):
+        updater = toys.updater(
+            toys.alone(backend),
+            loss_fn=lambda model, batch: xb.Loss(model(batch), weight=60_000),
+            made=toys.model(backend, dtype, lazy=False),
+        )
+        steps = updater.run([toys.examples(8, dtype=dtype)] * 20)
+        return next(step.grad_norm for step in steps if not step.skipped)
+
+    assert gradient("float16") == pytest.approx(gradient("float64"), rel=0.01)

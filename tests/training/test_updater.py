@@ -278,3 +278,26 @@ def count_collectives(world, kinds, stat):
 )
 def test_the_collectives_of_a_step_on_three_batches(open_job, kinds, stat, expected):
     assert open_job("pytorch", 2)(count_collectives, kinds, stat) == [expected] * 2
+
+
+@pytest.mark.chainer
+def test_an_optimizer_whose_rules_another_has_replaced_is_refused():
+    first = toys.updater(toys.alone("chainer"))
+    xb.make_optimizer(first.model, "sgd", lr=100)
+    with pytest.raises(ValueError, match="Another optimizer was set up"):
+        first.update(DATA)
+
+
+@pytest.mark.pytorch
+def test_a_group_that_is_added_later_keeps_its_ratio():
+    import torch
+
+    model = toys.model("pytorch", lazy=False)
+    optimizer = torch.optim.SGD(model.first.parameters(), lr=2.0)
+    updater = xb.Updater(
+        model, optimizer, toys.loss_fn, collate=toys.collate, schedule=lambda _: 0.25
+    )
+    updater.update(DATA)
+    optimizer.add_param_group({"params": model.head.parameters(), "lr": 1.0})
+    list(updater.run([DATA] * 2))
+    assert [group["lr"] for group in optimizer.param_groups] == [0.25, 0.125]

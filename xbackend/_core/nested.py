@@ -5,13 +5,17 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
+# Fields that a framework's named tuple must keep as they are. Its backend lists them here.
+FIXED_FIELDS: dict[type, Collection[str]] = {}
+
 
 def _children(obj: Any) -> list[tuple[Any, str, Any]] | None:
     """Return (key, step of the path, value) for each child, or None for a leaf."""
     if isinstance(obj, Mapping):
         return [(key, f"[{key!r}]", value) for key, value in obj.items()]
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):
-        return [(name, f".{name}", value) for name, value in zip(obj._fields, obj, strict=True)]
+        fields, fixed = zip(obj._fields, obj, strict=True), FIXED_FIELDS.get(type(obj), ())
+        return [(name, f".{name}", value) for name, value in fields if name not in fixed]
     if isinstance(obj, list | tuple):
         return [(index, f"[{index}]", value) for index, value in enumerate(obj)]
     if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
@@ -30,8 +34,8 @@ def _rebuild(obj: Any, items: dict[Any, Any]) -> Any:
     if isinstance(obj, Mapping):
         mapping_type: Any = type(obj)
         return mapping_type(items)
-    if isinstance(obj, tuple) and hasattr(obj, "_make"):
-        return obj._make(items.values())
+    if isinstance(obj, tuple) and hasattr(obj, "_replace"):
+        return obj._replace(**items)
     if isinstance(obj, list | tuple):
         return type(obj)(list(items.values()))
     instance = copy.copy(obj)

@@ -46,7 +46,8 @@ class Group(Protocol):
     def notices(self) -> list[bytes]:
         """Each rank's latest notice, empty where there is none."""
 
-    def close(self, *, failed: bool) -> None: ...
+    def close(self) -> None:
+        """Only after a success: it waits for collectives that a failed job never finishes."""
 
     def abort(self) -> NoReturn:
         """End this process, from any thread."""
@@ -63,6 +64,9 @@ class Groups(Protocol):
     def connect(self, job: Job, device: Device, timeout: float) -> Group:
         """Wait, without limit, for the other ranks."""
 
+    def abandon(self, job: Job) -> None:
+        """This rank has failed and will exit. See that the others do not wait for it."""
+
     def foreign_size(self) -> int:
         """The size of a process group that the program has made by itself, else 1."""
 
@@ -74,6 +78,10 @@ class Engine(Protocol):
 
     def refresh(self) -> None:
         """Take in changes to the first replica, and make the others equal to it."""
+
+    @property
+    def trained(self) -> Collection[str]:
+        """The parameters that had a shape and were not frozen at the last `refresh`."""
 
     def stamp(self) -> object:
         """A cheap value that changes when a parameter or buffer is written."""
@@ -129,6 +137,9 @@ class Optimizers(Protocol):
 
     def parameters(self, optimizer: Any) -> list[Array] | None:
         """None unless `optimizer` is one of the framework's, ready for use."""
+
+    def options(self, optimizer: Any) -> list[dict[str, Any]]:
+        """The live options of each group of parameters."""
 
     def learning_rates(self, optimizer: Any) -> list[float]:
         """One for each group of parameters; none if the optimizer has no such setting."""

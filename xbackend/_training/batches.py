@@ -54,6 +54,11 @@ class Selection:
     def __getitem__(self, position: int) -> Any:
         return self._examples[int(self.indices[position])]
 
+    def if_in_memory(self) -> list[Any] | None:
+        if type(self._examples) not in (list, tuple):
+            return None
+        return [self._examples[index] for index in self.indices.tolist()]
+
 
 class Batches:
     """Lists of examples, by count or by a budget of frames. Iterating finishes the current epoch.

@@ -46,6 +46,25 @@ def _join(task: running.Task, job: Job, device: Device) -> Any:
         return running.run_rank(task, job, device)
 
 
+def _run(task: running.Task, job: Job | None, devices: Any) -> Any:
+    backend = task.backend
+    if job:
+        chosen = [assignment.for_rank(devices, backend, job)]
+    else:
+        chosen = assignment.for_one_machine(devices, backend)
+    preflight.check(backend, chosen)
+    try:
+        if job:
+            return _join(task, job, chosen[0])
+        if len(chosen) > 1 and registry.FRAMEWORKS[backend].process_per_device:
+            return supervise(task, chosen)
+        return _run_here(task, chosen)
+    except TrainingError as error:
+        if findings := preflight.explain(backend, chosen):
+            error.args = (f"{error}\n\n{findings}",)
+        raise
+
+
 def launch(
     fn: Callable[..., Result],
     *,
@@ -70,24 +89,19 @@ def launch(
             f"args is a {type(args).__qualname__}. Pass a tuple, such as args=(value,)."
         )
     if current_world() is not None:
-        raise TrainingError("launch was called inside launch. Use the world that fn was given.")
+        raise TrainingError(
+            "launch was called inside launch, or beside it on another thread. Use the world that "
+            "fn was given, or another process."
+        )
     backend = registry.resolve_backend(backend)
     registry.require_installed(backend)
     task = running.Task(
         fn, tuple(args), backend, _seconds(timeout, "timeout"), _seconds(grace, "grace")
     )
-    if job := environment.find_job():
-        chosen = [assignment.for_rank(devices, backend, job)]
-    else:
-        chosen = assignment.for_one_machine(devices, backend)
-    preflight.check(backend, chosen)
+    job = environment.find_job()
     try:
+        return _run(task, job, devices)
+    except BaseException:
         if job:
-            return _join(task, job, chosen[0])
-        if len(chosen) > 1 and registry.FRAMEWORKS[backend].process_per_device:
-            return supervise(task, chosen)
-        return _run_here(task, chosen)
-    except TrainingError as error:
-        if findings := preflight.explain(backend, chosen):
-            error.args = (f"{error}\n\n{findings}",)
+            parts.groups(backend).abandon(job)
         raise

@@ -4,13 +4,14 @@ Every rank numbers its collectives alike. A thread posts the number of one that 
 the others' notices. A wait that is short, as nearly all are, costs two assignments.
 """
 
+import itertools
 import json
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from xbackend._core.training_protocols import Group
+from xbackend._core.training_protocols import Group, Job
 
 _TICK = 0.25
 FINISHING = "the end of its function"
@@ -34,7 +35,7 @@ def describe_disorder(labels: dict[int, str]) -> str:
     return (
         f"The ranks are out of step:{places}\nEvery rank must make the same calls of update, run, "
         "evaluate, barrier and all_gather, in the same order: keep them out of `if world.is_main`. "
-        "If the ranks hold different batches, pass sharded=True."
+        "If the ranks hold different batches, pass sharded=True; to drop a share, raise SkipBatch."
     )
 
 
@@ -42,9 +43,11 @@ class Monitor:
     """`give_up` gets the reason, on another thread, and must end the process."""
 
     def __init__(
-        self, group: Group, rank: int, timeout: float, give_up: Callable[[str], None]
+        self, group: Group, job: Job, timeout: float, give_up: Callable[[str], None]
     ) -> None:
-        self._group, self._rank, self._timeout, self._give_up = group, rank, timeout, give_up
+        self._group, self._rank, self._timeout, self._give_up = group, job.rank, timeout, give_up
+        # A busy rank looks for a failed peer now and then; in a large job, less often.
+        self._ticks_between_looks = 8 + job.size // 8
         self._count = 0
         self._wait: _Wait | None = None
         self._stopped = threading.Event()
@@ -94,17 +97,24 @@ class Monitor:
 
     def _watch(self) -> None:
         posted = None
-        while not self._stopped.wait(_TICK):
+        for tick in itertools.count(1):
+            if self._stopped.wait(_TICK):
+                return
             wait = self._wait
             lasting = wait if wait and time.monotonic() - wait.since >= _TICK else None
+            reason = None
             try:
                 if lasting != posted:
                     self._post({"number": lasting.number, "at": lasting.label} if lasting else {})
                     posted = lasting
-                reason = lasting and self._judge(lasting, self._read())
+                if lasting:
+                    reason = self._judge(lasting, self._read())
+                elif tick % self._ticks_between_looks == 0:
+                    reason = self._first_failure(self._read())
             except (RuntimeError, OSError) as error:
+                self._stopped.wait(2 * _TICK)  # the board also goes when the job ends well
                 reason = f"Rank {self._rank} has lost the job's first rank or its agent: {error}"
-            if reason and wait and self._wait is wait and not self._stopped.is_set():
+            if reason and self._wait is wait and not self._stopped.is_set():
                 self._give_up(reason)
 
     def _judge(self, wait: _Wait, notices: list[dict[str, Any]]) -> str | None:

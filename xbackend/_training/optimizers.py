@@ -1,6 +1,7 @@
 """Optimizers with one meaning on every backend, and schedules of the learning rate."""
 
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
@@ -116,7 +117,7 @@ class Descent:
                 f"{type(optimizer).__qualname__} has no learning rate to schedule. "
                 "Use make_optimizer, or leave out schedule."
             )
-        self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        self._first_rates = rates
 
     def rate(self, step: int) -> float:
         """The learning rate of `step`, which counts from 1."""
@@ -129,12 +130,24 @@ class Descent:
             )
         return float(rate)
 
+    def checksum(self) -> int:
+        """Of the options that are plain numbers, in every group of parameters."""
+        numbers = [
+            value
+            for group in self._optimizers.options(self._optimizer)
+            for value in group.values()
+            if isinstance(value, int | float | tuple)
+        ]
+        return zlib.crc32(repr(numbers).encode())
+
     def may_draw(self) -> bool:
         return self._optimizers.may_draw(self._optimizer)
 
     def step(self, rate: float) -> None:
         if self.function is not None:
-            rates = [rate * ratio for ratio in self._ratios]
+            first = self._first_rates
+            first += self._optimizers.learning_rates(self._optimizer)[len(first) :]  # new groups
+            rates = [rate * (each / first[0] if first[0] else 1.0) for each in first]
             self._optimizers.set_learning_rates(self._optimizer, rates)
         self._optimizers.step(self._optimizer)
         if self._advance:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from xbackend._core.protocols import Array, Model
 from xbackend._core.training_protocols import Compose, Engine
 from xbackend._training import misplacement, parts, shares
 from xbackend._training.losses import SkipBatch, Tally, read_loss
+from xbackend._training.progress import Progress
 from xbackend._training.replicas import Replicas, Snapshot
 from xbackend._training.shares import Collate, Share
 from xbackend._training.world import World
@@ -47,20 +48,20 @@ def generators_preserved(world: World) -> Iterator[None]:
 
 
 class Passes:
-    """One attempt at a step, or one evaluation. Use it inside `generators_preserved`."""
+    """One attempt at a step, or one evaluation. Train inside `generators_preserved`."""
 
     def __init__(
-        self, recipe: Recipe, engine: Engine, replicas: Replicas, world: World, seed: int, step: int
+        self, recipe: Recipe, engine: Engine, replicas: Replicas, world: World, progress: Progress
     ) -> None:
         self._recipe, self._engine, self._replicas, self._world = recipe, engine, replicas, world
-        self._seed, self._step = seed, step
+        self._moment = progress.seed, progress.step, progress.skipped_in_a_row
         self._losses: list[tuple[Any, float, dict[str, Any]]] = []
         self._before: dict[int, Snapshot] = {}
         self.fed: set[int] = set()
         self.tally = Tally()
 
     def _reseed(self, replica: int, *stream: int) -> None:
-        value = seeding.derive(self._seed, self._step, *stream)
+        value = seeding.derive(*self._moment, *stream)
         seeding.seed_host(value)
         parts.generators(self._world.backend).reseed(value, self._world.devices[replica])
 
@@ -129,11 +130,12 @@ class Passes:
             count_and_compose,
         )
 
-    def evaluate(self, work: shares.Work, index: int) -> None:
-        for share in work.shares:
-            self._engine.infer(
-                share.replica, functools.partial(self._loss, share, (_EVALUATION, index))
-            )
+    def evaluate(self, of_batch: Sequence[Share], index: int) -> None:
+        with generators_preserved(self._world):
+            for share in of_batch:
+                self._engine.infer(
+                    share.replica, functools.partial(self._loss, share, (_EVALUATION, index))
+                )
         self._count_losses()
 
     def changed_buffers(self) -> set[str]:

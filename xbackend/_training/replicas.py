@@ -33,6 +33,7 @@ class Replicas:
         self._models = registry.models(world.backend)
         self._engines = parts.engines(world.backend)
         self._stamp: object = None
+        self._trained: list[str] | None = None
         self.unshaped = [
             name
             for name, value in self._state(engine.replicas[0]).items()
@@ -55,8 +56,26 @@ class Replicas:
                         f"The models of rank 0 and rank {rank} differ: {listing(differing)}. "
                         "Build the same model on every rank."
                     )
-            self._share(0, [name for name in state if name not in self.unshaped])
+            self._share(0)
         self.settle()
+
+    def agree_on_trained(self) -> None:
+        """The ranks cannot sum their gradients unless they train the same parameters."""
+        trained = list(self._engine.trained)
+        if self._world.size == 1 or trained == self._trained:
+            return
+        everyone = self._world._gather(trained, "a fresh start, after freezing or an error")
+        for rank, theirs in enumerate(everyone):
+            if differing := sorted(set(theirs) ^ set(everyone[0])):
+                raise TrainingError(
+                    f"Rank 0 and rank {rank} differ in whether they train {listing(differing)}. "
+                    "Freeze on every rank alike."
+                )
+        self._trained = trained
+
+    def start_afresh(self) -> None:
+        """After an error, so that a rank that alone has caught one is seen to be out of step."""
+        self._trained = None
 
     def settle(self) -> None:
         """Take the model as it is now to be the same on every rank."""
@@ -89,31 +108,30 @@ class Replicas:
         """Make the replicas equal. The lowest rank that has written a value is followed."""
         if len({drift.digest for drift in drifts}) > 1:
             editor = next(rank for rank, drift in enumerate(drifts) if drift.digest is not None)
-            names = self._state(self._engine.replicas[0])
-            self._share(editor, [name for name in names if name not in self.unshaped])
+            self._share(editor)
         for rank, drift in enumerate(drifts):
-            if names_here := [name for name in drift.newly_shaped if name in self.unshaped]:
-                self._share(rank, names_here)
-                self.unshaped = [name for name in self.unshaped if name not in names_here]
+            if any(name in self.unshaped for name in drift.newly_shaped):
+                self.unshaped = [name for name in self.unshaped if name not in drift.newly_shaped]
+                self._share(rank)  # all of it: shaping a layer can reset its other weights
         self._engine.refresh()
         self.settle()
 
-    def _share(self, root: int, names: Collection[str]) -> None:
+    def _share(self, root: int) -> None:
         """Through the host, an array at a time, into each rank's own model."""
-        world = self._world
+        world, state = self._world, self._state(self._engine.replicas[0])
+        names = [name for name in state if name not in self.unshaped]
         own = self._shaped_values(names) if world.rank == root else {}
         values = {name: np.array(to_numpy(value), order="C") for name, value in own.items()}
         if world._peers is not None:
-            described = {
-                name: value if value.dtype.kind == "O" else (value.shape, value.dtype)
-                for name, value in values.items()
-            }
-            for name, form in world._gather(described, _SHARING)[root].items():
-                if isinstance(form, tuple):
-                    world._peers.broadcast(values.setdefault(name, np.empty(*form)), root, _SHARING)
-                else:
-                    values[name] = form
-        self._models.assign(self._engine.replicas[0], values)
+            forms = {name: (value.shape, value.dtype) for name, value in values.items()}
+            for name, form in world._gather(forms, _SHARING)[root].items():
+                world._peers.broadcast(values.setdefault(name, np.empty(*form)), root, _SHARING)
+        fitting = {  # the others are caches
+            name: value
+            for name, value in values.items()
+            if name in state and self._models.shape_of(state[name]) in (None, value.shape)
+        }
+        self._models.assign(self._engine.replicas[0], fitting)
 
     def snapshot(self, replica: int) -> Snapshot:
         buffers = self._models.buffers(self._engine.replicas[replica])

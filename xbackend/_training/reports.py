@@ -16,6 +16,7 @@ _SAME_BATCHES = (
 class Report(NamedTuple):
     step: int
     rate: float | None
+    options: int
     batches: int
     signature: Any
     tally: Tally
@@ -46,5 +47,10 @@ def check(reports: Sequence[Report]) -> None:
     require_equal([each.step for each in reports], "the step", "Call load on every rank.")
     require_equal(
         [each.rate for each in reports], "the learning rate", "Change it on every rank alike."
+    )
+    require_equal(
+        [each.options for each in reports],
+        "the checksum of the optimizer's options",
+        "Change them on every rank alike.",
     )
     require_same_batches([each.signature for each in reports])

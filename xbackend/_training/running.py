@@ -66,9 +66,10 @@ def run_rank(
             with contextlib.suppress(RuntimeError, OSError):
                 monitor.post_failure(reason)
         sys.stdout.flush()
+        stopping.kill_children()
         group.abort()
 
-    monitor = Monitor(group, job.rank, task.timeout, give_up)
+    monitor = Monitor(group, job, task.timeout, give_up)
     try:
         world = World(task.backend, (device,), job.rank, job.size, Peers(group, monitor, job.rank))
         result = _call_and_part(task, world, share_result=report is None)
@@ -77,8 +78,7 @@ def run_rank(
         if not report and not isinstance(error, PeerError):
             with contextlib.suppress(RuntimeError, OSError):
                 monitor.post_failure(describe_failure(job.rank, error))
-        group.close(failed=True)
         raise
     monitor.stop()
-    group.close(failed=False)
+    group.close()
     return result

@@ -3,8 +3,9 @@
 import itertools
 import zlib
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from xbackend._core import nested, placement, registry
@@ -16,6 +17,7 @@ from xbackend._training.world import World
 from xbackend.errors import UnsupportedTypeError
 
 Collate = Callable[[list[Any]], Any]
+_IDS = (int, str, PurePath)
 
 
 @dataclass
@@ -56,11 +58,30 @@ class Work:
 
 
 def _signature(batch: Any) -> tuple[int, int]:
-    """The size, and a checksum where the examples are cheap to identify."""
+    """The size, and a checksum of what identifies the examples without loading them."""
+    checksum, examples = 0, batch
     if isinstance(batch, Selection):
-        return len(batch), zlib.crc32(batch.indices.tobytes())
-    ids = isinstance(batch, list | tuple) and all(isinstance(each, int | str) for each in batch)
-    return len(batch), zlib.crc32(repr(list(batch)).encode()) if ids else 0
+        checksum, examples = zlib.crc32(batch.indices.tobytes()), batch.if_in_memory()
+    if isinstance(examples, list | tuple) and all(isinstance(each, _IDS) for each in examples):
+        checksum = zlib.crc32(repr(list(examples)).encode(), checksum)
+    return len(batch), checksum
+
+
+def _not_a_batch(what: str) -> UnsupportedTypeError:
+    return UnsupportedTypeError(
+        f"A batch is a list of examples, but this one is {what}. Let the Updater's collate= make "
+        "the arrays. Batches that are collated already go in as [batch], with sharded=True and "
+        "collate=lambda share: share[0]."
+    )
+
+
+def uncollated(batches: Iterable[Any]) -> Iterator[Any]:
+    """A loader's `[inputs, targets]` would pass for a list of two examples."""
+    collates = getattr(getattr(batches, "collate_fn", None), "__name__", "") == "default_collate"
+    for batch in batches:
+        if collates and isinstance(batch, list | tuple) and any(map(registry.array_backend, batch)):
+            raise _not_a_batch("a DataLoader's list of fields")
+        yield batch
 
 
 def split(batches: Sequence[Any], world: World, *, sharded: bool) -> Work:
@@ -70,11 +91,7 @@ def split(batches: Sequence[Any], world: World, *, sharded: bool) -> Work:
     shares = []
     for order, batch in enumerate(batches):
         if not is_indexed(batch):
-            raise UnsupportedTypeError(
-                f"A batch is a list of examples, but this one is a {type(batch).__qualname__}. "
-                "Let the Updater's collate= make the arrays. Batches that are collated already go "
-                "in as [batch], with sharded=True and collate=lambda share: share[0]."
-            )
+            raise _not_a_batch(f"a {type(batch).__qualname__}")
         size, longer = divmod(len(batch), parts)
         for replica in range(local):
             part = first + replica
@@ -92,19 +109,30 @@ def grouped(batches: Iterable[Any], count: int) -> Iterator[list[Any]]:
 
 
 def prefetched(works: Iterator[Work], collate: Collate | None) -> Generator[Work, None, None]:
-    """Fetch and collate the next step's shares on a thread while this step runs."""
+    """Collate the next step's shares on a thread while this step runs.
 
-    def prepare() -> Work | None:
-        work = next(works, None)
-        for share in work.shares if work else ():
+    The source is read between steps, since during one the global generators differ by rank.
+    """
+
+    def prepare(work: Work) -> Work:
+        for share in work.shares:
             share.collate_ahead(collate)
         return work
 
+    def request() -> Future[Work] | None:
+        try:
+            work = next(works, None)
+        except Exception as error:  # kept until its turn, so that the step before is not lost
+            failed: Future[Work] = Future()
+            failed.set_exception(error)
+            return failed
+        return None if work is None else pool.submit(prepare, work)
+
     with ThreadPoolExecutor(1, thread_name_prefix="xbackend-prefetch") as pool:
-        upcoming = pool.submit(prepare)
-        while (work := upcoming.result()) is not None:
-            upcoming = pool.submit(prepare)
-            yield work
+        upcoming = request()
+        while upcoming is not None:
+            ready, upcoming = upcoming.result(), request()
+            yield ready
 
 
 def place(batch: Any, backend: str, device: Device, keep_on_host: Collection[Any]) -> Any:

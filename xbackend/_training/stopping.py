@@ -1,6 +1,7 @@
 """SIGTERM as a request to stop, with a limit on how long it can be ignored."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -39,6 +40,12 @@ def handling(number: signal.Signals, callback: Callable[[], None]) -> Iterator[N
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
+def kill_children() -> None:
+    """Before an exit that runs no clean-up, so that a pool's workers do not live on."""
+    for child in multiprocessing.active_children():
+        child.kill()
+
+
 def _die_of(number: signal.Signals) -> None:
     signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
@@ -62,6 +69,7 @@ class _Request:
     @staticmethod
     def _expire(grace: float) -> None:
         print(describe_expiry(grace), file=sys.stderr, flush=True)
+        kill_children()
         os._exit(128 + signal.SIGTERM)
 
 

@@ -26,6 +26,7 @@ _POLL = 0.1
 _WAIT_FOR_CAUSE = 3.0
 _WAIT_AFTER_FAILURE = 2.0
 _WAIT_AFTER_CTRL_C = 5.0
+_WAIT_BEFORE_KILL = 1.0
 _WAIT_FOR_EXIT = 60.0
 
 
@@ -97,13 +98,15 @@ def _inherited(variables: dict[str, str]) -> Iterator[None]:
 
 def _start(ranks: list[_Rank], devices: Sequence[Device], folder: str) -> None:
     context = multiprocessing.get_context("spawn")
-    size = len(devices)
+    size, method = len(devices), multiprocessing.get_start_method(allow_none=True)
     with _inherited({"OMP_NUM_THREADS": str(environment.threads_per_rank(size, bound=False))}):
         for number, device in enumerate(devices):
-            ours, theirs = context.Pipe(duplex=False)
+            ours, theirs = context.Pipe()
             job = Job("xbackend", number, size, number, size, folder=folder)
             process = context.Process(
-                target=worker.main, args=(job, device, theirs), name=f"{worker.NAME}{number}"
+                target=worker.main,
+                args=(job, device, theirs, method),
+                name=f"{worker.NAME}{number}",
             )
             process.start()
             ranks.append(_Rank(number, process, ours))
@@ -141,8 +144,12 @@ def _end(ranks: list[_Rank], patience: float) -> None:
                 rank.process.join(_POLL)
     finally:
         for rank in ranks:
-            rank.process.kill()
+            with contextlib.suppress(OSError):
+                rank.pipe.send_bytes(b"exit")  # unlike a kill, this ends its own children too
+        deadline = time.monotonic() + _WAIT_BEFORE_KILL
         for rank in ranks:
+            rank.process.join(max(0, deadline - time.monotonic()))
+            rank.process.kill()
             rank.process.join()
             rank.pipe.close()
 

@@ -13,17 +13,18 @@ from typing import Any
 
 from xbackend._core import registry, seeding
 from xbackend._core.protocols import Model
+from xbackend._params.protocols import models_of
 from xbackend._training import arguments, parts, reports, shares, stopping
 from xbackend._training.batches import Batches, positive_integer
 from xbackend._training.losses import Tally
 from xbackend._training.optimizers import Descent
 from xbackend._training.passes import Passes, Recipe, generators_preserved
-from xbackend._training.progress import FIRST_LOSS_SCALE, Progress
+from xbackend._training.progress import Progress, first_loss_scale
 from xbackend._training.replicas import Replicas
 from xbackend._training.reports import Report
 from xbackend._training.shares import Collate, Work
 from xbackend._training.world import World
-from xbackend.errors import ArgumentError, TrainingError
+from xbackend.errors import ArgumentError
 
 _UPDATE = "update"
 
@@ -86,24 +87,27 @@ class Updater:
             (keep_on_host,) if isinstance(keep_on_host, str) else tuple(keep_on_host),
         )
         self._clip_norm = arguments.clip_norm(clip_norm)
-        self._most_nonfinite = positive_integer(max_nonfinite, "max_nonfinite")
-        self._skips_nonfinite = nonfinite == "skip"
+        limit = positive_integer(max_nonfinite, "max_nonfinite")
+        self._most_nonfinite = limit if nonfinite == "skip" else 1
         self._descent = Descent(backend, optimizer, schedule)
         peers = world._peers
-        self._engine = parts.engines(backend).make_engine(
-            model,
-            optimizer,
-            world.devices,
-            precision,
-            peers and peers.group,
-            functools.partial(peers.set_waiting, _UPDATE) if peers else lambda waiting: None,
-        )
+        with self._guarded():
+            self._engine = parts.engines(backend).make_engine(
+                model,
+                optimizer,
+                world.devices,
+                precision,
+                peers and peers.group,
+                functools.partial(peers.set_waiting, _UPDATE) if peers else lambda waiting: None,
+            )
         seed = seeding.chosen_seed()
         if seed is None:
             seed = parts.generators(backend).initial_seed()
+        models = models_of(backend)
+        dtypes = {models.dtype_of(each) for each in models.parameters(bare).values()}
         self._counts = Progress(
             world._gather(seed, "Updater()")[0],
-            loss_scale=FIRST_LOSS_SCALE if precision == "float16" else None,
+            loss_scale=first_loss_scale(precision, dtypes),
         )
         self._replicas = Replicas(self._engine, world)
         self._replicas.start()
@@ -144,7 +148,7 @@ class Updater:
         count = positive_integer(accum_grad, "accum_grad")
         if isinstance(batches, Batches):
             return self._run_epoch(batches, count, sharded, prefetch)
-        return self._run(iter(batches), count, sharded, prefetch)
+        return self._run(shares.uncollated(batches), count, sharded, prefetch)
 
     def evaluate(self, batches: Iterable[Any], *, sharded: bool = False) -> Evaluation:
         """Return the means over `batches` in evaluation mode, counting each example once.
@@ -153,16 +157,18 @@ class Updater:
         """
         if isinstance(batches, Batches):
             batches = batches._epoch_plan()
-        works = (shares.split([batch], self.world, sharded=sharded) for batch in batches)
+        works = (
+            shares.split([batch], self.world, sharded=sharded)
+            for batch in shares.uncollated(batches)
+        )
         first = next(works, Work([], 0, None))
         signatures: list[tuple[int, int]] = []
-        with generators_preserved(self.world):
-            self._align(first, "evaluate")
-            passes = self._passes()
-            with self._engine.evaluating():
-                for index, work in enumerate(itertools.chain([first], works)):
-                    passes.evaluate(work, index)
-                    signatures += work.signature or ()
+        self._align(first, "evaluate")
+        passes = self._passes()
+        with self._engine.evaluating():
+            for index, work in enumerate(itertools.chain([first], works)):
+                passes.evaluate(work.shares, index)
+                signatures += work.signature or ()
         signature = len(signatures), hash(tuple(signatures))
         gathered = self.world._gather((passes.tally, signature), "the end of evaluate")
         reports.require_same_batches([signature for _, signature in gathered])
@@ -204,12 +210,13 @@ class Updater:
                     batches._finish_epoch()
                     return
 
+    def _guarded(self) -> contextlib.AbstractContextManager[None]:
+        peers = self.world._peers
+        return peers.guarded(_UPDATE) if peers else contextlib.nullcontext()
+
     def _passes(self) -> Passes:
         self._engine.refresh()
-        counts = self._counts
-        return Passes(
-            self._recipe, self._engine, self._replicas, self.world, counts.seed, counts.step
-        )
+        return Passes(self._recipe, self._engine, self._replicas, self.world, self._counts)
 
     def _align(self, work: Work, label: str) -> None:
         """Make the replicas equal, giving lazily shaped layers their shape if they have none.
@@ -220,7 +227,10 @@ class Updater:
         digest = self._replicas.edit_digest()
         if self._replicas.unshaped and not self._has_probed:
             with self._engine.evaluating():
-                passes.evaluate(work, 0)
+                # On the user's model alone: shaping a layer can write to weights that are shared.
+                passes.evaluate(
+                    [dataclasses.replace(each, replica=0) for each in work.shares[:1]], 0
+                )
         self._has_probed = True
         self._replicas.reconcile(self.world._gather(self._replicas.drift(digest), label))
 
@@ -241,6 +251,7 @@ class Updater:
                         return step, any(each.batches for each in gathered)
                 except BaseException:
                     passes.undo()
+                    self._replicas.start_afresh()
                     raise
                 passes.undo()
                 self._replicas.reconcile([each.drift for each in gathered])
@@ -248,13 +259,13 @@ class Updater:
     def _attempt(
         self, passes: Passes, work: Work, rate: float | None, digest: int | None
     ) -> list[Report]:
-        peers = self.world._peers
         gathered: list[Report] = []
 
         def compose(unused: Collection[str]) -> bytes:
             own = Report(
                 self.step,
                 rate,
+                self._descent.checksum() if self.world.size > 1 else 0,
                 work.batches,
                 work.signature,
                 passes.tally,
@@ -265,9 +276,10 @@ class Updater:
                 stopping.requested(),
             )
             gathered.append(own)
-            return pickle.dumps(own) if peers else b""
+            return pickle.dumps(own) if self.world.size > 1 else b""
 
-        with peers.guarded(_UPDATE) if peers else contextlib.nullcontext():
+        self._replicas.agree_on_trained()
+        with self._guarded():
             messages = passes.train(work, self._counts.loss_scale or 1.0, compose)
             if messages is None:
                 gathered = self.world._gather(gathered[0], _UPDATE)
@@ -290,6 +302,7 @@ class Updater:
             )
         to_mean = 1 / (tally.weight * (self._counts.loss_scale or 1.0)) if tally.weight else 0.0
         norm = (norm or 0.0) * to_mean
+        had_batches = any(each.batches for each in gathered)
         taken = tally.weight > 0 and math.isfinite(tally.total) and math.isfinite(norm)
         if taken:
             changed = sorted(set.union(*(each.changed_buffers for each in gathered)))
@@ -302,34 +315,16 @@ class Updater:
             self._counts.took_step()
         else:
             passes.undo()
+            self._counts.skipped_in_a_row += had_batches
         self._replicas.settle()
         if not taken and tally.weight:
-            self._count_nonfinite(gathered, norm)
+            losses = [each.tally for each in gathered]
+            self._counts.met_nonfinite(losses, norm, self._most_nonfinite)
         stop = any(each.stop_requested for each in gathered)
-        if stop and any(each.batches for each in gathered):
+        if stop and had_batches:
             stopping.announce()
         return Step(
             tally.mean, tally.weight, tally.mean_stats, norm, rate, not taken, self.step, stop
-        )
-
-    def _count_nonfinite(self, gathered: list[Report], norm: float) -> None:
-        losses = [
-            f"{each.tally.mean} on rank {rank}"
-            for rank, each in enumerate(gathered)
-            if not math.isfinite(each.tally.total)
-        ]
-        if not losses and self._counts.lower_scale():
-            return
-        self._counts.nonfinite_in_a_row += 1
-        count = self._counts.nonfinite_in_a_row
-        if self._skips_nonfinite and count < self._most_nonfinite:
-            return
-        reason = f"the loss is {', '.join(losses)}" if losses else f"the gradient's norm is {norm}"
-        scope = f"{count} steps in a row were" if count > 1 else "A step was"
-        raise TrainingError(
-            f"{scope} not finite: at step {self.step + 1} {reason}. The model and the optimizer "
-            f"are as they were after step {self.step}. Check the data for NaN, and lower the "
-            "learning rate."
         )
 
     def _progress(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import shutil
 import signal
 import sys
 import threading
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 from xbackend._core.devices import Device
 from xbackend._core.seeding import seed
 from xbackend._core.training_protocols import Job
-from xbackend._training import running
+from xbackend._training import running, stopping
 from xbackend._training.peers import PeerError
 
 NAME = "xbackend-rank-"
@@ -40,10 +40,12 @@ def exit_if_importing_main() -> None:
         os._exit(NO_MAIN_GUARD)
 
 
-def _exit_with_launcher(folder: str) -> None:
+def _exit_when_told(pipe: Connection, folder: str) -> None:
+    """The launcher tells by writing to the pipe, or by dying."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
-    launcher.join()
+    wait([pipe, launcher.sentinel])
+    stopping.kill_children()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
@@ -64,9 +66,11 @@ def _pickled_result(result: Any) -> tuple[str, Any]:
         )
 
 
-def main(job: Job, device: Device, launcher: Connection) -> None:
+def main(job: Job, device: Device, launcher: Connection, start_method: str | None) -> None:
     assert job.folder is not None
-    threading.Thread(target=_exit_with_launcher, args=(job.folder,), daemon=True).start()
+    # Spawning has made itself the default, which would change how a DataLoader starts workers.
+    multiprocessing.set_start_method(start_method, force=True)
+    threading.Thread(target=_exit_when_told, args=(launcher, job.folder), daemon=True).start()
     signal.signal(signal.SIGINT, _interrupt_once)
     with contextlib.suppress(AttributeError, OSError, RuntimeError):  # stderr is no real file
         faulthandler.enable()

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import chainer
+from xbackend._training import parts
+from xbackend._training.updater import Updater
 
 Options = list[dict[str, Any]]
 
@@ -24,34 +25,34 @@ class OptionsAsAttributes:
             raise AttributeError(
                 f"The PyTorch optimizer has no option {name!r}. Its learning rate is 'lr'."
             )
+        first = groups[0][name]
         for group in groups:
-            group[name] = value
+            keeps_ratio = name == "lr" and first
+            group[name] = value * (group[name] / first) if keeps_ratio else value
 
 
-def _live(optimizer: Any) -> Options:
-    if isinstance(optimizer, chainer.Optimizer):
-        return [vars(optimizer.hyperparam)] if hasattr(optimizer, "hyperparam") else []
-    return optimizer.param_groups
+def _live(updater: Updater) -> Options:
+    return parts.optimizers(updater.world.backend).options(updater.optimizer)
 
 
-def numeric_options(optimizer: Any) -> Options:
+def numeric_options(updater: Updater) -> Options:
     return [
         {name: value for name, value in group.items() if isinstance(value, int | float)}
-        for group in _live(optimizer)
+        for group in _live(updater)
     ]
 
 
-def postpone(optimizer: Any, initial: Options) -> Callable[[], None]:
+def postpone(updater: Updater, initial: Options) -> Callable[[], None]:
     """Show `initial` again, and return what brings the loaded options back.
 
     When a Trainer starts, resumed or not, a shift takes the option that it finds as its base.
     """
-    loaded = numeric_options(optimizer)
-    for group, first in zip(_live(optimizer), initial, strict=True):
+    loaded = numeric_options(updater)
+    for group, first in zip(_live(updater), initial, strict=True):
         group.update(first)
 
     def resume() -> None:
-        for group, first, last in zip(_live(optimizer), initial, loaded, strict=True):
+        for group, first, last in zip(_live(updater), initial, loaded, strict=True):
             untouched = [name for name in first if name in last and group[name] == first[name]]
             group.update({name: last[name] for name in untouched})
 

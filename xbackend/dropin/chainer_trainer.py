@@ -184,12 +184,11 @@ class TrainerUpdater(training.Updater):
         return evaluate
 
     def _load(self, path: Path) -> None:
-        optimizer = self._updater.optimizer
-        initial = numeric_options(optimizer)
+        initial = numeric_options(self._updater)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SettingsWarning)
             report = checkpoints.load(path, self._updater, batches=self._batches)
-        self._postponed = [postpone(optimizer, initial)]
+        self._postponed = [postpone(self._updater, initial)]
         # Under a Trainer, options differ as a matter of course: extensions shift them.
         if others := [line for line in report.differences if not line.endswith(FILE_WINS)]:
             checkpoints.warn_of("The snapshot", others)

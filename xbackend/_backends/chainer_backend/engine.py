@@ -50,8 +50,12 @@ def differ(pairs: Sequence[tuple[Any, Any]]) -> list[bool]:
         return [bool(flag) for flag in _fetched(flags)]
 
 
+def _widened(gradient: Array) -> Array:
+    return gradient.astype(np.promote_types(gradient.dtype, np.float32), copy=False)
+
+
 def _squared_norm(gradient: Array) -> Array:
-    flat = gradient.ravel().astype(np.promote_types(gradient.dtype, np.float32), copy=False)
+    flat = _widened(gradient).ravel()
     return flat.dot(flat)
 
 
@@ -75,7 +79,7 @@ class ChainerEngine:
         self._devices = [arrays.native_device(device) for device in devices]
         self._group, self._waiting = group, waiting
         self._parallel = GradientUpdater(model, optimizer, self._devices)
-        self._trained: dict[str, chainer.Parameter] = {}
+        self.trained: dict[str, chainer.Parameter] = {}
 
     @property
     def replicas(self) -> Sequence[chainer.Link]:
@@ -87,6 +91,11 @@ class ChainerEngine:
             self._parallel = GradientUpdater(self._model, self._optimizer, self._devices)
         for twin in self._parallel.twins:
             twin.follow()
+        self.trained = {
+            name: parameter
+            for name, parameter in self._parallel.named.items()
+            if parameter.array is not None and not models.is_frozen(parameter)
+        }
 
     def stamp(self) -> object:
         """Chainer keeps no count of writes."""
@@ -99,21 +108,15 @@ class ChainerEngine:
             return zlib.crc32(repr(_fetched(sums)).encode())
 
     def gradients(self, passes: Sequence[Pass], compose: Compose) -> list[bytes] | None:
-        # Taken first: the passes may shape a parameter on some ranks only.
-        self._trained = {
-            name: parameter
-            for name, parameter in self._parallel.named.items()
-            if parameter.array is not None and not models.is_frozen(parameter)
-        }
         self._parallel.passes = passes
         try:
             self._parallel.update()
         finally:
             self._parallel.passes = ()
         for name, parameter in self._parallel.named.items():
-            if name not in self._trained:
+            if name not in self.trained:
                 parameter.cleargrad()
-        compose([name for name, parameter in self._trained.items() if parameter.grad is None])
+        compose([name for name, parameter in self.trained.items() if parameter.grad is None])
         if self._group is not None:
             self._waiting(True)
             with chainer.using_device(self._devices[0]):
@@ -122,7 +125,7 @@ class ChainerEngine:
 
     def _sum_over_ranks(self, group: MpiGroup) -> None:
         """In one packed buffer: ChainerMN passes over a gradient that is not contiguous."""
-        xp, trained = self._devices[0].xp, list(self._trained.values())
+        xp, trained = self._devices[0].xp, list(self.trained.values())
         if not trained:
             return
         pieces = [
@@ -137,11 +140,11 @@ class ChainerEngine:
             start += parameter.size
 
     def _with_gradients(self) -> list[chainer.Parameter]:
-        return [parameter for parameter in self._trained.values() if parameter.grad is not None]
+        return [parameter for parameter in self.trained.values() if parameter.grad is not None]
 
     def gradient_norm(self, unused: Collection[str]) -> float | None:
         for name in unused:
-            self._trained[name].cleargrad()
+            self.trained[name].cleargrad()
         with chainer.using_device(self._devices[0]), np.errstate(over="ignore", invalid="ignore"):
             squares = [_squared_norm(parameter.grad) for parameter in self._with_gradients()]
             return math.sqrt(sum(squares)) if squares else None
@@ -150,7 +153,9 @@ class ChainerEngine:
         with chainer.using_device(self._devices[0]):
             for parameter in self._with_gradients():
                 # Not in place: backward can give two parameters the same array.
-                parameter.grad = chainer.utils.force_array(parameter.grad * factor, parameter.dtype)
+                parameter.grad = chainer.utils.force_array(
+                    _widened(parameter.grad) * factor, parameter.dtype
+                )
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The `Groups` protocol for Chainer: ChainerMN's communicator, over MPI."""
 
+import os
 import warnings
 from typing import Any, NoReturn
 
@@ -7,6 +8,7 @@ import chainer
 import numpy as np
 
 from xbackend._backends.chainer_backend.arrays import native_device
+from xbackend._core import mpi
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array, HostArray
 from xbackend._core.training_protocols import Job
@@ -29,6 +31,10 @@ def limit_threads(count: int) -> None:
         )
     else:
         threadpool_limits(count)
+
+
+def abandon(job: Job) -> None:
+    mpi.abort_at_exit()
 
 
 def foreign_size() -> int:
@@ -78,19 +84,14 @@ class MpiGroup:
             rank, self._notices[rank] = message.recv()
         return list(self._notices)
 
-    def close(self, *, failed: bool) -> None:
-        if failed:
-            from mpi4py.run import set_abort_status
-
-            set_abort_status(1)  # at exit; MPI_Finalize would wait for the others for ever
-        else:
-            self._mpi.Barrier()
-            self.notices()
-            self._communicator.finalize()
+    def close(self) -> None:
+        self._mpi.Barrier()
+        self.notices()
+        self._communicator.finalize()
 
     def abort(self) -> NoReturn:
         self._mpi.Abort(1)
-        raise AssertionError("MPI_Abort returned")
+        os._exit(1)  # MPICH's returns, and leaves the killing to mpiexec
 
 
 def connect(job: Job, device: Device, timeout: float) -> MpiGroup:

@@ -166,10 +166,14 @@ def parameters(optimizer: Any) -> list[chainer.Parameter] | None:
     return list(optimizer.target.params()) if ready else None
 
 
+def options(optimizer: base.Optimizer) -> list[dict[str, Any]]:
+    return [vars(optimizer.hyperparam)] if hasattr(optimizer, "hyperparam") else []
+
+
 def _rate_name(optimizer: base.Optimizer) -> str | None:
-    options = getattr(optimizer, "hyperparam", None)
+    given = getattr(optimizer, "hyperparam", None)
     # Adam's rate is alpha. RMSprop has both, and there alpha is a decay.
-    return next((name for name in ("lr", "alpha") if hasattr(options, name)), None)
+    return next((name for name in ("lr", "alpha") if hasattr(given, name)), None)
 
 
 def learning_rates(optimizer: base.Optimizer) -> list[float]:
@@ -181,7 +185,19 @@ def set_learning_rates(optimizer: base.Optimizer, rates: Sequence[float]) -> Non
     setattr(optimizer.hyperparam, _rate_name(optimizer) or "lr", rates[0])
 
 
+def _require_own_rules(optimizer: base.GradientMethod) -> None:
+    rules = (each.update_rule for each in optimizer.target.params())
+    parents = [rule.hyperparam.parent for rule in rules if rule is not None]
+    if any(parents) and not any(each is optimizer.hyperparam for each in parents):
+        raise ArgumentError(
+            "Another optimizer was set up for this model since, and Chainer keeps one update rule "
+            "for each parameter. Use the latest optimizer, or give each its own part of the model."
+        )
+
+
 def step(optimizer: base.Optimizer) -> None:
+    if isinstance(optimizer, base.GradientMethod):
+        _require_own_rules(optimizer)
     with _narrowed(optimizer):
         optimizer.update()
 

@@ -5,14 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import chainer
+import numpy as np
 from chainer import training
 
 from xbackend._backends.chainer_backend import models
+from xbackend._core import cupy_arrays, nested
 from xbackend._core.protocols import Array
 from xbackend._core.training_protocols import Pass
 from xbackend.errors import UnsupportedTypeError
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, type(None), np.generic, np.ndarray)
+_ABSENT = object()
+
+
+def _is_plain(value: Any) -> bool:
+    return all(isinstance(leaf, _PLAIN) for _, leaf in nested.leaves(value))
 
 
 def unique_parameters(model: chainer.Link) -> dict[str, chainer.Parameter]:
@@ -32,6 +39,15 @@ def _sent(value: Any, device: chainer.backend.Device) -> Any:
         return sent.copy() if sent is value else sent
 
 
+def _deep_copy(model: chainer.Link, memo: dict[int, Any]) -> chainer.Link:
+    """A Sequential refuses to be copied if it holds a lambda, since that cannot be pickled."""
+    sequences = [link for _, link in models.walk(model) if isinstance(link, chainer.Sequential)]
+    memo |= {id(link): object.__new__(type(link)) for link in sequences}
+    for link in sequences:
+        vars(memo[id(link)]).update(copy.deepcopy(vars(link), memo))
+    return copy.deepcopy(model, memo)
+
+
 class Twin:
     """A copy of a model on another device, or on the same one with the same weights in memory."""
 
@@ -46,15 +62,18 @@ class Twin:
             chainer.Parameter(each.initializer, name=each.name) for each in parameters
         ]
         # Seeding the memo keeps ties, and copies neither weights nor the optimizer's state.
-        memo = {id(old): new for old, new in zip(parameters, self.parameters, strict=True)}
+        memo: dict[int, Any] = {
+            id(old): new for old, new in zip(parameters, self.parameters, strict=True)
+        }
         try:
-            self.model = copy.deepcopy(model, memo)
+            self.model = _deep_copy(model, memo)
         except Exception as error:
             raise UnsupportedTypeError(
                 f"Each device needs a copy of the model, which cannot be made ({error}). Keep "
                 "files, locks and the like outside it."
             ) from error
         self.model.to_device(device)
+        self._sources: dict[tuple[int, str], Array] = {}
         self._pairs = list(zip(parameters, self.parameters, strict=True))
         self._links = [
             (link, twin)
@@ -81,7 +100,11 @@ class Twin:
             for name, value in vars(link).items():
                 if name in link._persistent:
                     settings[name] = _sent(value, self.device)
-                elif isinstance(value, _PLAIN) and not name.startswith("_"):
+                elif cupy_arrays.is_cupy_array(value):
+                    if self._sources.get((id(link), name)) is not value:
+                        self._sources[id(link), name] = value
+                        settings[name] = _sent(value, self.device)
+                elif settings.get(name, _ABSENT) is not value and _is_plain(value):
                     settings[name] = value
 
 

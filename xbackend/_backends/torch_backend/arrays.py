@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from xbackend._core import nested
 from xbackend._core.devices import CPU, Device
 from xbackend._core.protocols import Array, HostArray
+
+nested.FIXED_FIELDS[torch.nn.utils.rnn.PackedSequence] = ("batch_sizes",)  # always on the CPU
 
 
 def is_array(obj: object) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from xbackend._backends.torch_backend import arrays, models
+from xbackend._backends.torch_backend.group import TorchGroup
 from xbackend._backends.torch_backend.parallel import Reduction
 from xbackend._core.devices import Device
 from xbackend._core.training_protocols import Compose, Forward, Pass
@@ -74,7 +75,6 @@ class TorchEngine:
         self._device_type, self._precision = device.type, precision
         self._size, self._waiting = size, waiting
         self._reduction: Reduction | None = None
-        self._trained: dict[str, nn.Parameter] = {}
         self._gradients: list[torch.Tensor] = []
         self.refresh()
 
@@ -85,8 +85,9 @@ class TorchEngine:
         for prefix, layer in self._layers:
             for name, each in layer._parameters.items():
                 if each is not None and not isinstance(each, _LAZY):
-                    first_names.setdefault(id(each), (f"{prefix}.{name}", each))
+                    first_names.setdefault(id(each), (f"{prefix}.{name}".lstrip("."), each))
         self._parameters = dict(first_names.values())
+        self.trained = {name: each for name, each in self._parameters.items() if each.requires_grad}
 
     def _tensors(self) -> list[torch.Tensor]:
         buffers = [
@@ -116,36 +117,45 @@ class TorchEngine:
             return forward(self._model)
 
     def gradients(self, passes: Sequence[Pass], compose: Compose) -> list[bytes] | None:
-        self._gradients, self._trained = [], {}
-        for name, parameter in self._parameters.items():
+        self._gradients = []
+        for parameter in self._parameters.values():
             parameter.grad = None
-            if parameter.requires_grad:
-                self._trained[name] = parameter
         losses = [functools.partial(self._call, forward) for _, forward in passes]
         with torch.enable_grad():
-            if self._size > 1 and self._trained:
+            if self._size > 1 and self.trained:
                 return self._reduced(losses, compose)
             for loss in losses:
                 _backward(loss())
-        compose([name for name, parameter in self._trained.items() if parameter.grad is None])
+        compose([name for name, parameter in self.trained.items() if parameter.grad is None])
         return None
 
     def _reduced(self, losses: Sequence[Callable[[], Any]], compose: Compose) -> list[bytes] | None:
-        trained = list(self._trained.values())
+        trained = list(self.trained.values())
         if self._reduction is None or not self._reduction.covers(trained):
             self._drop_reduction()
             self._reduction = Reduction(self.replicas[0], trained, self._waiting)
         used = self._reduction.used
         used.clear()
+        versions = [each._version for each in trained]
         try:
             for loss in losses[:-1]:
                 _backward(loss())
             self._reduction.last_pass(losses[-1] if losses else lambda: None, _backward)
-            unused = [name for index, name in enumerate(self._trained) if index not in used]
+            self._warn_of_writes(versions)
+            unused = [name for index, name in enumerate(self.trained) if index not in used]
             return self._reduction.finish(compose(unused))
         except BaseException:
             self._drop_reduction()  # DDP cannot start a step while one is unfinished
             raise
+
+    def _warn_of_writes(self, versions: list[int]) -> None:
+        for (name, parameter), version in zip(self.trained.items(), versions, strict=True):
+            if parameter._version != version:
+                warnings.warn(
+                    f"The model writes to its parameter {name} as it runs, as max_norm does. If "
+                    "that depends on the data, the replicas drift apart: write between steps.",
+                    stacklevel=1,
+                )
 
     def _drop_reduction(self) -> None:
         if self._reduction is not None:
@@ -154,9 +164,9 @@ class TorchEngine:
 
     def gradient_norm(self, unused: Collection[str]) -> float | None:
         for name in unused:
-            self._trained[name].grad = None
+            self.trained[name].grad = None
         self._gradients = [
-            grad for each in self._trained.values() if (grad := each.grad) is not None
+            grad for each in self.trained.values() if (grad := each.grad) is not None
         ]
         if not self._gradients:
             return None
@@ -184,12 +194,27 @@ class TorchEngine:
         self._call(forward)
 
 
+def _share_unsaved_buffers(model: nn.Module, group: TorchGroup) -> None:
+    """They are no part of the state that the Updater shares, but may be random."""
+    unsaved = {
+        prefix + name: buffer
+        for prefix, layer in models.walk(model)
+        for name in layer._non_persistent_buffers_set
+        if (buffer := layer._buffers.get(name)) is not None and not isinstance(buffer, _LAZY)
+    }
+    first = group.from_rank_0({name: each.detach().cpu() for name, each in unsaved.items()})
+    for name, buffer in unsaved.items():
+        theirs = first.get(name)
+        if theirs is not None and theirs.shape == buffer.shape and not theirs.equal(buffer.cpu()):
+            buffer.data = theirs.to(buffer)
+
+
 def make_engine(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     devices: Sequence[Device],
     precision: str,
-    group: Any,
+    group: TorchGroup | None,
     waiting: Callable[[bool], None],
 ) -> TorchEngine:
     (device,) = devices
@@ -200,4 +225,7 @@ def make_engine(
     if moves and optimizer.state:
         optimizer.load_state_dict(optimizer.state_dict())  # sends the state after the parameters
     size = 1 if group is None else torch.distributed.get_world_size()
+    if group is not None:
+        waiting(True)
+        _share_unsaved_buffers(model, group)
     return TorchEngine(model, device, precision, size, waiting)

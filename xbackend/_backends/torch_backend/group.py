@@ -10,12 +10,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from xbackend._core import mpi
 from xbackend._core.devices import Device
 from xbackend._core.protocols import HostArray
 from xbackend._core.training_protocols import Job
@@ -34,6 +35,11 @@ def bind(device: Device) -> None:
 
 def limit_threads(count: int) -> None:
     torch.set_num_threads(count)
+
+
+def abandon(job: Job) -> None:
+    if job.address is None:
+        mpi.abort_at_exit()
 
 
 def foreign_size() -> int:
@@ -159,15 +165,19 @@ class TorchGroup:
     def sum(self, array: HostArray) -> None:
         dist.all_reduce(torch.from_numpy(array), group=self._host)
 
+    def from_rank_0(self, obj: Any) -> Any:
+        box = [obj]
+        dist.broadcast_object_list(box, 0, group=self._host)
+        return box[0]
+
     def post(self, notice: bytes) -> None:
         self._board.set(self._keys[self._job.rank], notice)
 
     def notices(self) -> list[bytes]:
         return list(self._board.multi_get(self._keys))
 
-    def close(self, *, failed: bool) -> None:
-        # Destroying a group waits for collectives that a failed job will never finish.
-        if dist.is_initialized() and not failed:
+    def close(self) -> None:
+        if dist.is_initialized():
             dist.destroy_process_group()
 
     def abort(self) -> NoReturn:

@@ -21,14 +21,17 @@ def parameters(optimizer: Any) -> list[nn.Parameter] | None:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def options(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
+    return optimizer.param_groups
+
+
 def learning_rates(optimizer: optim.Optimizer) -> list[float]:
     rates = [group.get("lr") for group in optimizer.param_groups]
     return [] if any(rate is None for rate in rates) else [float(rate) for rate in rates]
 
 
 def set_learning_rates(optimizer: optim.Optimizer, rates: Sequence[float]) -> None:
-    for index, group in enumerate(optimizer.param_groups):
-        rate = rates[index] if index < len(rates) else rates[0]  # a group added later
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if isinstance(group["lr"], torch.Tensor):
             group["lr"].fill_(rate)
         else:

@@ -105,6 +105,7 @@ class Reduction:
         self._ddp = nn.parallel.DistributedDataParallel(
             _LossModule([self._mailbox.parameter, *trained], self._sparse),
             gradient_as_bucket_view=True,
+            init_sync=False,  # the Updater knows which rank's weights to follow
         )
         waiting(False)
 
