@@ -6,10 +6,11 @@ becomes an inert `Foreign`, so a snapshot's weights can be read whatever else it
 
 import collections
 import functools
+import os
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
@@ -149,11 +150,32 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Unpickler(pickle.Unpickler):
-    """`storages` gathers the dtype of each storage that the pickle refers to."""
+class _Bounded:
+    """Never asks for more than the file has, since a read allocates what it asks for."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="latin1")  # Python 2 wrote bytes as strings
+        self._file, self.readline = file, file.readline
+        start = file.tell()
+        self._size = file.seek(0, os.SEEK_END)
+        file.seek(start)
+
+    def read(self, count: int, /) -> bytes:
+        return self._file.read(min(count, self._size))
+
+
+def _load_bytearray(unpickler: Any) -> None:
+    """Python's own fills a bytearray of the stated length before it reads."""
+    unpickler.append(bytearray(unpickler.read(int.from_bytes(unpickler.read(8), "little"))))
+
+
+# The C unpickler's memo is an array, which one damaged index grows to gigabytes.
+class Unpickler(pickle._Unpickler):
+    """`storages` gathers the dtype of each storage that the pickle refers to."""
+
+    dispatch: ClassVar = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(_Bounded(file), encoding="latin1")  # Python 2 wrote bytes as strings
         self.storages: dict[str, str] = {}
 
     def find_class(self, module: str, name: str) -> Any:
