@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
 
 from xbackend._core.protocols import HostArray
-from xbackend._params import names
+from xbackend._params import differences, names
 from xbackend._params.contents import Checkpoint, Stored, Weights
 from xbackend._params.files import own_format
 from xbackend._params.files.opening import FilePath, as_path, open_checkpoint
-from xbackend.errors import ArgumentError, StateError
+from xbackend.errors import ArgumentError, SettingsWarning, StateError
 
 
 def average_checkpoints(paths: Iterable[FilePath], out: FilePath) -> None:
@@ -31,6 +32,7 @@ def average_checkpoints(paths: Iterable[FilePath], out: FilePath) -> None:
         raise ArgumentError("average_checkpoints got no paths. Pass at least one.")
     with contextlib.ExitStack() as stack:
         models = [stack.enter_context(open_checkpoint(path)).weights for path in files]
+        models = [_unwrapped(model) for model in models]
         last = models[-1]
         columns: dict[str, list[Stored]] = {name: [] for name in last.tensors}
         for path, model in zip(files, models, strict=True):
@@ -40,6 +42,44 @@ def average_checkpoints(paths: Iterable[FilePath], out: FilePath) -> None:
         mean_of = functools.cache(_mean)
         tensors = {name: mean_of(*column) for name, column in columns.items()}
         own_format.write(target, Checkpoint(dataclasses.replace(last, tensors=tensors)))
+
+
+def _unwrapped(model: Weights) -> Weights:
+    """Without the wrappers around the whole. Deeper down, `module` may be a child's own name."""
+    if model.layers:  # `save` took them off
+        return model
+    *_, outer = names.outer_wrappers(model.names)
+
+    def bare(name: str) -> str:
+        return ".".join(part for part in name.removeprefix(outer).split(".") if part != "_orig_mod")
+
+    if len(set(map(bare, model.names))) < len(model.names):
+        return model
+    return dataclasses.replace(
+        model,
+        tensors={bare(name): stored for name, stored in model.tensors.items()},
+        unshaped=list(map(bare, model.unshaped)),
+        objects={bare(name): value for name, value in model.objects.items()},
+    )
+
+
+def _unlike_layers(model: Weights, last: Weights) -> tuple[list[str], list[str]]:
+    """The layers with state that are of different kinds, and the settings that differ."""
+    kinds, settings = [], []
+    for path, layer in model.layers.items():
+        if (other := last.layers.get(path)) is None:
+            continue
+        where = path or "the model"
+        keys = ("kind",) if layer["kind"] else ("kind", "type")
+        if any(layer[key] != other[key] for key in keys) and names.inside(last.tensors, path):
+            kinds.append("{}: a {} and a {}".format(where, *differences.titles(layer, other)))
+        ours, theirs = ({**each["settings"], "hooks": each.get("hooks")} for each in (layer, other))
+        settings += [
+            f"{where}: {key} is {value} and {theirs[key]}"
+            for key, value in ours.items()
+            if theirs.get(key, value) != value
+        ]
+    return kinds, settings
 
 
 def _is_inexact(stored: Stored) -> bool:
@@ -72,7 +112,7 @@ def _counterparts(model: Weights, last: Weights, which: str) -> dict[str, Stored
             "different backends or formats. Load each into one model and save it first."
         )
     ours, theirs = _by_bare_name(model), _by_bare_name(last)
-    problems = []
+    problems, settings = _unlike_layers(model, last)
     if unshared := sorted(set(ours) ^ set(theirs)):
         problems.append(f"in only one of them: {names.listing(unshared)}")
     pairs = {name: model.tensors[ours[bare]] for bare, name in theirs.items() if bare in ours}
@@ -85,5 +125,12 @@ def _counterparts(model: Weights, last: Weights, which: str) -> dict[str, Stored
     if problems:
         raise StateError(
             "\n  ".join([f"Cannot average {which}:", *problems]) + "\nPass files of one model."
+        )
+    if settings:
+        warnings.warn(
+            f"{which} were saved with other settings ({names.listing(settings)}). The average "
+            "records the last file's; check that they are files of one model.",
+            SettingsWarning,
+            stacklevel=3,
         )
     return pairs

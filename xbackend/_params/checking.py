@@ -1,6 +1,6 @@
 """Whether values fit a model. Every load is checked here, whole, before anything changes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from xbackend._core import registry
 from xbackend._core.protocols import HostArray, Model
-from xbackend._params import names
-from xbackend._params.protocols import models_of
+from xbackend._params import names, overlaps
+from xbackend._params.protocols import layers_of, models_of
 from xbackend.errors import StateError
 
 _PROBLEMS_SHOWN = 20
@@ -73,13 +73,45 @@ class Fit:
         chosen = self.names if only is None else select(self.names, self._prefixes, "only")
         self.wanted = dict.fromkeys(chosen)
         self.unshaped = {name for name in self._targets if self.shape(name) is None}
+        self._declared = layers_of(backend).declared_shapes(model) if self.unshaped else {}
         self.arrays: dict[str, HostArray] = {}
         self.objects: dict[str, Any] = {}
         self._problems: dict[str, str] = {}
-        self._first_name: dict[int, str] = {}
+        self._first_name: dict[Hashable, str] = {}
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._models.shape_of(self._targets[name])
+
+    def takes_anything(self, name: str) -> bool:
+        """Whether it is a persistent value that is still None."""
+        return self._targets[name] is None
+
+    def why_not_shape(self, name: str, given: tuple[int, ...]) -> str | None:
+        shape = self._declared.get(name) if name in self.unshaped else self.shape(name)
+        if shape is None or (
+            len(shape) == len(given)
+            and all(size in (None, other) for size, other in zip(shape, given, strict=True))
+        ):
+            return None
+        return f"{str(shape).replace('None', 'any')} in the model, {given} in the state"
+
+    def _identity(self, name: str) -> Hashable:
+        """Equal for names of one array, be they one object or two on the same memory."""
+        target = self._targets.get(name)
+        if not registry.array_backend(target):
+            return name  # Chainer's plain-number buffers are shared objects without being tied
+        place = self._models.place_of(target)
+        return overlaps.Place(*place) if place else id(target)
+
+    def _refuse_clashes(self) -> None:
+        places = {
+            name: place
+            for place, name in self._first_name.items()
+            if isinstance(place, overlaps.Place) and name not in self.unshaped
+        }
+        for name, other in overlaps.clashes(places, self.arrays):
+            why = f"shares memory with {other} in the model, but their values differ"
+            self.refuse(name, f"{name}: {why}")
 
     def refuse(self, name: str, problem: str) -> None:
         """Rule out the load, strict or not. `problem` says where, and may cover several names."""
@@ -93,19 +125,16 @@ class Fit:
 
     def _why_not(self, name: str, value: HostArray) -> str | None:
         target = self._targets[name]
-        shape = self.shape(name)
-        if shape is not None and shape != value.shape:
-            return f"{shape} in the model, {value.shape} in the state"
+        if problem := self.why_not_shape(name, value.shape):
+            return problem
         dtype = self._models.dtype_of(target)
         if problem := self._models.why_unwritable(target) or (
             dtype and _why_not_dtype(value, dtype)
         ):
             return problem
-        # Chainer's plain-number buffers are shared objects without being tied.
-        if registry.array_backend(target):
-            twin = self._first_name.setdefault(id(target), name)
-            if twin != name and not np.array_equal(self.arrays[twin], value, equal_nan=True):
-                return f"tied to {twin} in the model, but their values differ"
+        twin = self._first_name.setdefault(self._identity(name), name)
+        if twin != name and not np.array_equal(self.arrays[twin], value, equal_nan=True):
+            return f"tied to {twin} in the model, but their values differ"
         return None
 
     def conclude(
@@ -122,6 +151,7 @@ class Fit:
         `unmatched` gives each unused key with its name less wrappers. `optional` names are not
         missed, and `renaming` says how to make names match.
         """
+        self._refuse_clashes()
         loaded = [*self.arrays, *self.objects]
         if not loaded and not self._problems and (self.names or offered):
             raise StateError(
@@ -133,7 +163,7 @@ class Fit:
         missing = [
             name
             for name in self.wanted
-            if name not in settled and id(self._targets.get(name)) not in self._first_name
+            if name not in settled and self._identity(name) not in self._first_name
         ]
         unexpected = [
             key

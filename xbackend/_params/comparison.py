@@ -1,6 +1,7 @@
 """Runs two models on one batch, and finds the first layer at which they part."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ def compare(
     renamer = Renamer(first.weights, second.weights, rename, {})
     skipped: list[str] = []
     largest = 0.0
-    for layer, quantity, error in _errors(first, second, renamer, skipped):
+    for layer, quantity, error in _errors(first, second, renamer, skipped, tolerance):
         if not error <= tolerance * _ALLOWANCE[quantity]:
             return Comparison(False, layer, quantity, error, skipped)
         largest = max(largest, error)
@@ -149,9 +150,17 @@ def _relative_error(first: HostArray, second: HostArray, floor: float = 0.0) -> 
     return float(gaps.max(initial=0)) / (max(_peak(first), _peak(second), floor) or 1.0)
 
 
-def _output_error(first: list[HostArray], second: list[HostArray]) -> float | None:
+def _output_error(
+    first: list[HostArray], second: list[HostArray], tolerance: float
+) -> float | None:
     if len(first) == len(second) == 1 and first[0].shape == second[0].shape:
-        return _relative_error(first[0], second[0])
+        if (error := _relative_error(first[0], second[0])) <= tolerance:
+            return error
+        # Axes of equal length, such as batch and time, may be in another order.
+        turns = map(first[0].transpose, itertools.permutations(range(first[0].ndim)))
+        return min(
+            _relative_error(each, second[0]) for each in turns if each.shape == first[0].shape
+        )
     if sum(x.size for x in first) != sum(x.size for x in second):
         return None
     # The models arrange these values differently, as when only one puts time first.
@@ -160,7 +169,7 @@ def _output_error(first: list[HostArray], second: list[HostArray]) -> float | No
 
 
 def _errors(
-    first: _Run, second: _Run, renamer: Renamer, skipped: list[str]
+    first: _Run, second: _Run, renamer: Renamer, skipped: list[str], tolerance: float
 ) -> Iterator[tuple[str, str, float]]:
     source, keys = renamer.weights()
     outputs = {renamer.name(path): arrays for path, arrays in first.outputs.items()}
@@ -168,7 +177,7 @@ def _errors(
         # Layers without state, such as activations, need not sit at the same paths.
         if path not in outputs or not names.inside(second.weights.tensors, path):
             continue
-        if (error := _output_error(outputs[path], arrays)) is None:
+        if (error := _output_error(outputs[path], arrays, tolerance)) is None:
             skipped.append(path)
         else:
             yield path, "output", error

@@ -1,6 +1,6 @@
 """What a checkpoint holds, whichever file or live model it comes from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from xbackend._core.protocols import HostArray
 
 # "type" is the class's name, and "built_in" whether the framework defines it. "kind" is what it
 # computes, None for a framework's layer that has no twin. "settings" go by PyTorch's names.
+# Where there are any, "bases" names the classes that it derives from, and "hooks" its link hooks.
 Layer = dict[str, Any]
 
 
@@ -64,6 +65,8 @@ class Checkpoint:
     extra: Any = None
     step: int | None = None
     origin: str = ""
+    # Of a file with several state dicts: those under the given keys, if `weights` leaves one out.
+    pick: Callable[[Collection[str]], Weights | None] = lambda keys: None
 
     def verify(self) -> None:
         """Read every array, which checks it against the file's checksums."""

@@ -24,6 +24,9 @@ class Translation:
     recipes: dict[str, Recipe] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
+    respelt: set[str] = field(default_factory=set)  # names that matched in another spelling
+    registered: list[str] = field(default_factory=list)  # layers that a user's function made
+    doubts: list[str] = field(default_factory=list)
 
 
 def translate(source: Weights, target: Weights, wanted: Collection[str]) -> Translation:
@@ -31,11 +34,31 @@ def translate(source: Weights, target: Weights, wanted: Collection[str]) -> Tran
     if source.backend is not None:
         return _Translator(source, target, wanted).run()
     # The file names no framework, so take the one whose layout accounts for more of the model.
-    readings = [
-        _Translator(dataclasses.replace(source, backend=backend), target, wanted).run()
-        for backend in sorted(registry.FRAMEWORKS, key=lambda name: name != target.backend)
-    ]
-    return max(readings, key=lambda reading: len(reading.recipes))
+    other = next(name for name in registry.FRAMEWORKS if name != target.backend)
+    native = translate(dataclasses.replace(source, backend=target.backend), target, wanted)
+    try:
+        crossed = translate(dataclasses.replace(source, backend=other), target, wanted)
+    except StateError:
+        if native.respelt or not native.recipes:
+            raise
+        return native  # a registered function found none of the other framework's names
+    lead = len(crossed.recipes) - len(native.recipes)
+    if lead > 0 or (lead == 0 and native.respelt):
+        return crossed
+    # Respelling must not carry over a layer that conversion refuses or would have changed.
+    for name in native.respelt:
+        if name in crossed.refusals:
+            native.refusals[name] = crossed.refusals[name]
+    if crossed.registered:
+        native.doubts.append(
+            f"{names.listing(crossed.registered)}: loaded by name, without register_layer's "
+            "function, as the file does not say which framework wrote it; use a file of save"
+        )
+    return native
+
+
+def _lineage(layer: Layer) -> list[str]:
+    return [layer["type"], *layer.get("bases", ())]
 
 
 def _within(path: str, recipe: Recipe) -> Recipe:
@@ -73,14 +96,16 @@ class _Translator:
                 result.refusals[name] = f"{name}: the state has it twice, as {first} and as {key}"
             result.recipes[name] = Recipe((key,))
             result.used.add(key)
+            if key.rpartition(".")[2] != name.rpartition(".")[2]:
+                result.respelt.add(name)
         if result.crosses and layouts.IGNORES_PADDING_ROW.get(self._from):
             self._clear_padding_rows()
         return result
 
     def _convert_layer(self, path: str, layer: Layer) -> None:
         other = self._source.layers.get(path)
-        types = {self._into: layer["type"], **({self._from: other["type"]} if other else {})}
-        pair = twins.find(types)
+        lineage = _lineage(layer)
+        pair = twins.find({self._into: lineage, **({self._from: _lineage(other)} if other else {})})
         alike = layer["kind"] is not None and (other or layer)["kind"] == layer["kind"]
         recipe_for = layouts.RECIPES[self._into].get(layer["kind"])
         if pair and not any(pair.into.values()):
@@ -99,7 +124,8 @@ class _Translator:
         }
         where = path or "the model"
         # A file without types does not say whether it holds the usual twin or the registered one.
-        if pair and alike and other is None and layer["built_in"]:
+        built_in = lineage[-1] if layer["built_in"] or layer["kind"] != "container" else None
+        if pair and alike and other is None and pair.types[self._into] == built_in:
             usual = {*recipes, *names.NameMatcher(own).match(given).values()} == set(own)
             if usual and self._accepts(pair, given):
                 self._refuse(
@@ -167,6 +193,7 @@ class _Translator:
                 return
             for local, recipe in recipes.items():
                 self._settle(own[local], _within(path, recipe))
+            self._result.registered.append(path or "the model")
         self._close(own, given)
 
     def _clear_padding_rows(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from xbackend._core.protocols import HostArray
 from xbackend._params import names
-from xbackend._params.contents import Weights
+from xbackend._params.contents import Layer, Weights
 from xbackend._params.conversion import padding_rows
 
 
@@ -18,14 +18,31 @@ def of_settings(where: str, here: Mapping[str, Any], stored: Mapping[str, Any]) 
     ]
 
 
+def titles(first: Layer, second: Layer) -> list[str]:
+    """What to call two unlike layers. One class can compute several kinds."""
+    if first["type"] != second["type"]:
+        return [first["type"], second["type"]]
+    return [f"{each['type']} ({each['kind'] or 'of another kind'})" for each in (first, second)]
+
+
 def of_layers(source: Weights, target: Weights, loaded: Mapping[str, HostArray]) -> Iterator[str]:
     touched = {name.rsplit(".", cut)[0] for name in loaded for cut in range(name.count(".") + 1)}
     for path, layer in target.layers.items():
         if (other := source.layers.get(path)) and (not path or path in touched):
             where = path or "the model"
             if source.backend == target.backend and layer["kind"] != other["kind"]:
-                yield f"{where}: a {layer['type']} here, a {other['type']} in the file"
+                yield "{}: a {} here, a {} in the file".format(where, *titles(layer, other))
             yield from of_settings(where, layer["settings"], other["settings"])
+
+
+def of_hooks(source: Weights, target: Weights, loaded: Mapping[str, HostArray]) -> Iterator[str]:
+    for path, layer in target.layers.items():
+        here, stored = layer.get("hooks", []), source.layers.get(path, {}).get("hooks", [])
+        if here != stored and names.inside(loaded, path):
+            yield (
+                f"{path or 'the model'}: the link hooks are {', '.join(here) or 'none'} here, "
+                f"{', '.join(stored) or 'none'} in the file"
+            )
 
 
 def of_ties(source: Weights, target: Weights, loaded: Mapping[str, HostArray]) -> Iterator[str]:

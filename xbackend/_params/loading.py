@@ -1,6 +1,8 @@
 """Plans the load of a checkpoint's weights into a model. Planning changes nothing."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +12,13 @@ import numpy as np
 from xbackend._core.protocols import Model
 from xbackend._params import capture, differences, names
 from xbackend._params.checking import Fit, LoadReport
-from xbackend._params.contents import Weights
+from xbackend._params.contents import Checkpoint, Weights
 from xbackend._params.conversion import Translation, translate
 from xbackend._params.layouts import Recipe
+from xbackend._params.numbering import Numbering
 from xbackend._params.protocols import layers_of, models_of
 from xbackend._params.renaming import Renamer
-from xbackend.errors import StateError
+from xbackend._params.undoing import Reversible
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,35 @@ class WeightsPlan:
         recipe = self.translation.recipes.get(name)
         return [self.keys[source] for source in recipe.sources] if recipe else []
 
-    def apply(self) -> None:
-        # First, since a layer's own code takes these and may refuse them.
-        layers_of(self.backend).assign_objects(self.model, self.fit.objects)
+    def object_changes(self) -> list[Reversible]:
+        """A layer's own code takes these, and may refuse them."""
+        if not self.fit.objects:
+            return []
+        layers = layers_of(self.backend)
+        assign, before = layers.assign_objects, layers.objects(self.model)
+        return [
+            Reversible(
+                name,
+                functools.partial(assign, self.model, {name: value}),
+                functools.partial(assign, self.model, {name: _kept(before.get(name))}),
+            )
+            for name, value in self.fit.objects.items()
+        ]
+
+    def apply_arrays(self) -> None:
         models_of(self.backend).assign(self.model, self.fit.arrays)
 
 
+def _kept(value: Any) -> Any:
+    """A copy, since a layer may take new state into the very object that it gave out."""
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError):  # such as a tensor in a graph, which cannot be copied
+        return value
+
+
 def plan_weights(
-    stored: Weights,
+    checkpoint: Checkpoint,
     backend: str,
     model: Model,
     *,
@@ -49,37 +73,29 @@ def plan_weights(
     rename: Mapping[str, str] | None,
 ) -> WeightsPlan:
     only = None if only is None else names.as_prefixes(only)
-    target = capture.weights_of(backend, model)
-    readings, plans, errors = [], [], []
-    for orders in layers_of(backend).link_orders(model) if stored.links_only else [{}]:
-        source, keys = Renamer(stored, target, rename, orders).weights()
-        fit = Fit(backend, model, only, target.objects)
-        try:
-            readings.append((fit, source, keys, translate(source, target, fit.wanted)))
-        except StateError as error:
-            errors.append(error)
-    # Where the file's numbering is in doubt, the names decide, and after them the shapes.
-    most = max((len(translation.recipes) for *_, translation in readings), default=0)
-    for fit, source, keys, translation in readings:
-        if len(translation.recipes) == most:
-            try:
-                report = _fill(fit, source, keys, target, translation, strict)
-                plans.append(WeightsPlan(backend, model, fit, report, source, keys, translation))
-            except StateError as error:
-                errors.append(error)
-    if not plans:
-        raise errors[0]
-    best, *rivals = plans
-    if doubtful := [
-        name
-        for name in best.report.loaded
-        if any(rival.file_keys(name) != best.file_keys(name) for rival in rivals)
-    ]:
-        best.report.differences.append(
-            f"{names.listing(doubtful)}: taken to be from a chainer.Sequential, whose files number "
-            "its links out of order; if it was a ChainList, give each member's number in rename="
+    layers, target = layers_of(backend), capture.weights_of(backend, model)
+    stored = checkpoint.pick(Renamer(checkpoint.weights, target, rename, {}).prefixes)
+    stored = stored or checkpoint.weights
+    fit = Fit(backend, model, only, target.objects)
+    lists = layers.link_orders(model) if stored.links_only else {}
+    orders, doubts = Numbering(stored, target, rename, fit).choose(lists) if lists else ({}, [])
+    source, keys = Renamer(stored, target, rename, orders).weights()
+    translation = translate(source, target, fit.wanted)
+    before, after = layers.load_hooks(model)
+    renaming = "pass rename={'prefix in the file': 'prefix in the model'}"
+    if before and not source.layers and not translation.crosses:
+        renaming += (
+            " (load runs no load_state_dict hooks; if those of this model adapt the file, call "
+            "model.load_state_dict once and save the model again)"
         )
-    return best
+    report = _fill(fit, source, keys, target, translation, strict, renaming)
+    report.differences.extend([*doubts, *translation.doubts])
+    if hooked := [path or "the model" for path in after if names.inside(report.loaded, path)]:
+        report.differences.append(
+            f"{names.listing(hooked)}: load does not run the hook that follows load_state_dict; "
+            "to run it, call model.load_state_dict(model.state_dict()) afterwards"
+        )
+    return WeightsPlan(backend, model, fit, report, source, keys, translation)
 
 
 def _batch_counts(target: Weights) -> set[str]:
@@ -95,6 +111,7 @@ def _fill(
     target: Weights,
     translation: Translation,
     strict: bool,
+    renaming: str,
 ) -> LoadReport:
     # PyTorch's BatchNorm has not always counted its batches, and loads files that lack the count.
     optional = set() if source.layers else _batch_counts(target)
@@ -109,7 +126,10 @@ def _fill(
         elif all(key in source.tensors for key in recipe.sources):
             _add_array(fit, name, source, recipe)
         elif any(key in source.objects for key in recipe.sources):
-            fit.refuse(name, f"{name}: an array in the model, but not in the state")
+            if fit.takes_anything(name):
+                fit.objects[name] = _object(source, recipe, target)
+            else:
+                fit.refuse(name, f"{name}: an array in the model, but not in the state")
         elif name in fit.unshaped:
             optional.add(name)
     unmatched = {
@@ -122,10 +142,12 @@ def _fill(
         unmatched,
         optional=optional,
         strict=strict,
-        renaming="pass rename={'prefix in the file': 'prefix in the model'}",
+        renaming=renaming,
     )
     found = [*differences.of_layers(source, target, fit.arrays)]
     found += differences.of_ties(source, target, fit.arrays)
+    if source.layers or translation.crosses:
+        found += differences.of_hooks(source, target, fit.arrays)
     if translation.crosses:
         found += differences.of_padding_rows(target, fit.arrays)
     return dataclasses.replace(report, differences=found)

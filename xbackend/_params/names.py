@@ -57,7 +57,7 @@ def without_any_wrapper(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-def _outer_wrappers(keys: Collection[str]) -> Iterator[str]:
+def outer_wrappers(keys: Collection[str]) -> Iterator[str]:
     """Each run of wrappers that all the keys start with, the shortest first."""
     outer = ""
     yield outer
@@ -82,7 +82,7 @@ class NameMatcher:
             self._paths.update(".".join(parts[:end]) for end in range(1, len(parts)))
         self._outer = ""
         if self._paths.intersection(_WRAPPERS):  # the model's own child can pass for a wrapper
-            self._outer = max(_outer_wrappers(keys), key=lambda outer: self._count(keys, outer))
+            self._outer = max(outer_wrappers(keys), key=lambda outer: self._count(keys, outer))
 
     def _count(self, keys: Iterable[str], outer: str) -> int:
         """How many of the model's names the keys reach, once `outer` is taken off them."""

@@ -8,6 +8,9 @@ from xbackend._core import registry
 from xbackend._core.protocols import Array, Model, Models
 from xbackend._params.contents import Layer
 
+# From the numbers that a file has in one list, each order of the members that it may mean.
+LinkOrders = Callable[[list[int]], list[list[str]]]
+
 
 class TypedModels(Models, Protocol):
     """`<backend>/models.py`."""
@@ -17,6 +20,9 @@ class TypedModels(Models, Protocol):
 
     def why_unwritable(self, value: Any) -> str | None:
         """The cause, and the fix, when `assign` could not write this parameter or buffer."""
+
+    def place_of(self, value: Any) -> tuple[str, int, tuple[int, ...], tuple[int, ...]] | None:
+        """The device, address, shape and byte strides of what `assign` would write, if known."""
 
 
 class Layers(Protocol):
@@ -33,11 +39,14 @@ class Layers(Protocol):
     def hidden_state(self, model: Model) -> list[str]:
         """What a layer's own code adds to the framework's files, out of reach of the above."""
 
-    def link_orders(self, model: Model) -> list[dict[str, list[str]]]:
-        """Each way in which Chainer's own files may number this model, the likeliest first.
+    def load_hooks(self, model: Model) -> tuple[list[str], list[str]]:
+        """The paths of layers whose own code the framework runs before a load, and after one."""
 
-        A way gives, for a container's path, the names of its members in the file's order.
-        """
+    def declared_shapes(self, model: Model) -> dict[str, tuple[int | None, ...]]:
+        """The sizes that layers fix for arrays with no shape yet. None waits for the input."""
+
+    def link_orders(self, model: Model) -> dict[str, LinkOrders]:
+        """For each list, parents first, how Chainer's own files may number it, likeliest first."""
 
     def observing(
         self, model: Model, record: Callable[[str, Any], None]

@@ -27,8 +27,10 @@ class Renamer:
                 "such as {'enc': 'encoder'}."
             )
         self._rules = {_dotted(old): _dotted(new) for old, new in rename.items()}
+        self.prefixes = list(self._rules)
         self._source, self._orders = source, orders
         self._used: set[str] = set()
+        self.numbers: dict[str, set[int]] = {}  # the file's, in each of those containers
         self._matcher = names.NameMatcher(target.names, [self._moved(key) for key in source.names])
 
     def _apply_rule(self, key: str) -> tuple[str, list[str]]:
@@ -48,6 +50,7 @@ class Renamer:
         for part in rest:
             order = self._orders.get(path, [])
             if order and part.isdecimal():
+                self.numbers.setdefault(path, set()).add(int(part))
                 # A number beyond the model's links must not land on one of them.
                 part = order[int(part)] if int(part) < len(order) else f"(link {part})"
             path = names.join(path, part)

@@ -1,6 +1,7 @@
 """Plans the restoring of an optimizer and its scheduler. Planning changes nothing."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from xbackend._params.contents import Stored, is_stored
 from xbackend._params.layouts import Recipe
 from xbackend._params.loading import WeightsPlan
 from xbackend._params.protocols import models_of, optimizer_state_of
+from xbackend._params.undoing import Reversible
 from xbackend.errors import StateError
 
 WEIGHTS_ALONE = "To load the weights alone, call load(path, updater.model)."
@@ -43,6 +45,8 @@ def _plain(value: Any) -> Any:
     """An option without arrays in it, such as a learning rate that is kept in a tensor."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
+    if type(value) is dict:
+        return _all_plain(value)
     if is_stored(value):
         return value.read().tolist()
     return host_array(value).tolist() if registry.array_backend(value) else value
@@ -187,8 +191,22 @@ class OptimizerPlan:
             )
         return found
 
-    def apply(self) -> None:
-        """Call this after the weights are in, since that shapes lazy parameters."""
+    @property
+    def change(self) -> Reversible:
+        """Lazy parameters must have their shapes before this is applied."""
+        return Reversible("the optimizer", self._apply, self._undo)
+
+    def _undo(self) -> None:
+        self._part.restore(
+            self._weights.model,
+            self._optimizer,
+            defaults=self._live["defaults"],
+            options=self._live_options,
+            state=self._live["state"],
+            own=self._live["own"],
+        )
+
+    def _apply(self) -> None:
         parameters = models_of(self._backend).parameters(self._weights.model)
         state = {
             name: {
@@ -207,15 +225,35 @@ class OptimizerPlan:
         )
 
 
+def _scheduler_title(scheduler: dict[str, Any] | None, with_parts: bool) -> str:
+    if scheduler is None:
+        return "none"
+    parts = [_scheduler_title(each, True) for each in scheduler.get("parts", ()) if with_parts]
+    return scheduler["type"] + (f"({', '.join(parts)})" if parts else "")
+
+
+def _scheduler_differences(
+    where: str, live: dict[str, Any], saved: dict[str, Any]
+) -> Iterator[str]:
+    here, stored = (
+        {key.lstrip("_"): _plain(each[key]) for key in live["settings"] if key in each}
+        for each in (live["state"], saved["state"])
+    )
+    yield from differences.of_settings(where, here, stored)
+    for index, pair in enumerate(zip(live.get("parts", ()), saved.get("parts", ()), strict=False)):
+        yield from _scheduler_differences(f"{where}, part {index}", *pair)
+
+
 def plan_scheduler(
     saved: dict[str, Any] | None, weights: WeightsPlan, scheduler: Any
-) -> tuple[Callable[[], None], list[str]]:
+) -> tuple[list[Reversible], list[str]]:
     """Return what restores the scheduler, and the settings of it that differ."""
     if saved is None and scheduler is None:
-        return lambda: None, []
+        return [], []
     part = optimizer_state_of(weights.backend)
     live = None if scheduler is None else part.export_scheduler(scheduler)
-    theirs, ours = (each["type"] if each else "none" for each in (saved, live))
+    with_parts = saved is None or "parts" in saved
+    theirs, ours = (_scheduler_title(each, with_parts) for each in (saved, live))
     if weights.translation.crosses:
         raise _refusal(
             f"a framework's own scheduler cannot cross backends (the file has {theirs}, this "
@@ -226,9 +264,10 @@ def plan_scheduler(
             f"the file's scheduler is {theirs}, and this one is {ours}. Resume with the same one."
         )
     state = capture.live_tree(saved["state"], weights.backend)
-    settings = {key: live["state"][key] for key in live["settings"]}
-    found = differences.of_settings("scheduler", _all_plain(settings), _all_plain(state))
-    return (
+    before = copy.deepcopy(live["state"])
+    change = Reversible(
+        "the scheduler",
         lambda: part.restore_scheduler(scheduler, state),
-        [line + FILE_WINS for line in found],
+        lambda: part.restore_scheduler(scheduler, before),
     )
+    return [change], [line + FILE_WINS for line in _scheduler_differences("scheduler", live, saved)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,21 @@ def register_layer(
     _REGISTERED.insert(0, Twins(types, into))
 
 
-def find(types: Mapping[str, str]) -> Twins | None:
-    """The latest pair that has these types. A file that records none leaves its backend out."""
-    return next((twins for twins in _REGISTERED if types.items() <= twins.types.items()), None)
+def find(lineages: Mapping[str, Sequence[str]]) -> Twins | None:
+    """The pair nearest to these classes, each given before its bases; of equals, the latest.
+
+    A file that records no types leaves its backend out.
+    """
+    fitting = [
+        twins
+        for twins in _REGISTERED
+        if all(twins.types[backend] in lineage for backend, lineage in lineages.items())
+    ]
+    return min(
+        fitting,
+        key=lambda twins: sum(each.index(twins.types[key]) for key, each in lineages.items()),
+        default=None,
+    )
 
 
 class Conversion:

@@ -15,6 +15,7 @@ from xbackend._params.files.opening import FilePath, as_path, open_checkpoint
 from xbackend._params.loading import WeightsPlan, plan_weights
 from xbackend._params.names import listing
 from xbackend._params.protocols import layers_of, optimizer_state_of
+from xbackend._params.undoing import Reversible, apply_all
 from xbackend._training.batches import Batches
 from xbackend._training.updater import Updater
 from xbackend._training.world import current_world
@@ -107,23 +108,28 @@ def load(
     with open_checkpoint(source) as checkpoint:
         try:
             weights = plan_weights(
-                checkpoint.weights, backend, model, strict=strict, only=only, rename=rename
+                checkpoint, backend, model, strict=strict, only=only, rename=rename
             )
-            changes, found = _plan_training(checkpoint, weights, updater, batches)
+            fallible, changes, found = _plan_training(checkpoint, weights, updater, batches)
         except StateError as error:
             raise StateError(f"{source}: {error}") from error.__cause__
     differences = [*weights.report.differences, *found]
     if differences:
         warn_of(source, differences)  # first, since a filter may turn it into an error
-    for change in (weights.apply, *changes):
+    # What a user's code may refuse goes first, since the arrays are too large to keep for undoing.
+    if updater is not None and weights.fit.unshaped.intersection(weights.fit.arrays):
+        changes.insert(0, fallible.pop().apply)  # the optimizer needs the shapes
+    apply_all([*weights.object_changes(), *fallible], source)
+    for change in (weights.apply_arrays, *changes):
         change()
     return dataclasses.replace(weights.report, extra=checkpoint.extra, differences=differences)
 
 
 def _plan_training(
     checkpoint: Checkpoint, weights: WeightsPlan, updater: Updater | None, batches: Batches | None
-) -> tuple[list[_Change], list[str]]:
-    """Return the changes to make beside the weights, and the settings that differ."""
+) -> tuple[list[Reversible], list[_Change], list[str]]:
+    """Return the changes that may fail (the optimizer's last), the others, and what differs."""
+    fallible: list[Reversible] = []
     changes: list[_Change] = []
     found: list[str] = []
     if updater is not None:
@@ -131,12 +137,13 @@ def _plan_training(
             raise StateError(
                 f"It holds no state of an Updater to resume from. {resuming.WEIGHTS_ALONE}"
             )
-        restore, found = resuming.plan_scheduler(saved["scheduler"], weights, updater.scheduler)
+        fallible, found = resuming.plan_scheduler(saved["scheduler"], weights, updater.scheduler)
         optimizer = resuming.OptimizerPlan(
             saved["optimizer"], weights, updater.optimizer, _scheduled_options(updater)
         )
         progress = updater._plan_progress(capture.live_tree(saved["progress"], weights.backend))
-        changes += [optimizer.apply, restore, progress]
+        fallible.append(optimizer.change)
+        changes.append(progress)
         found += optimizer.differences
         if batches is None and checkpoint.batches is not None:
             found.append("batches: the file has a position in them, but load got no batches=")
@@ -146,7 +153,7 @@ def _plan_training(
                 "It holds no position in the batches. Save with batches=..., or load without."
             )
         changes.append(batches._plan_position(checkpoint.batches))
-    return changes, found
+    return fallible, changes, found
 
 
 def _scheduled_options(updater: Updater) -> set[str]:

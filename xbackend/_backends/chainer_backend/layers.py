@@ -1,6 +1,7 @@
 """The `Layers` protocol for Chainer."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -94,8 +95,22 @@ def _settings(link: Any, kind: str | None) -> dict[str, Any]:
 
 def _describe(link: chainer.Link) -> dict[str, Any]:
     cls, kind = type(link), _kind(link)
-    settings = _settings(link, kind)
-    return {"type": cls.__name__, "built_in": _is_built_in(cls), "kind": kind, "settings": settings}
+    found = {"type": cls.__name__, "built_in": _is_built_in(cls), "kind": kind}
+    hooks = [type(hook).__name__ for hook in (link._local_link_hooks or {}).values()]
+    optional = {"bases": _lineage(cls)[1:], "hooks": [n for n in hooks if n != "TimerHook"]}
+    present = {key: value for key, value in optional.items() if value}
+    return {**found, "settings": _settings(link, kind), **present}
+
+
+def _lineage(cls: type) -> list[str]:
+    """The class and its bases, up to the nearest of Chainer's own unless that is a container."""
+    found = []
+    for each in cls.__mro__:
+        if issubclass(each, chainer.Link) and _KINDS.get(each) != "container":
+            found.append(each.__name__)
+        if _is_built_in(each):
+            break
+    return found
 
 
 def describe(model: chainer.Link) -> dict[str, dict[str, Any]]:
@@ -131,13 +146,41 @@ def hidden_state(model: chainer.Link) -> list[str]:
     return found
 
 
-def link_orders(model: chainer.Link) -> list[dict[str, list[str]]]:
-    orders = {}
-    for prefix, link in models.walk(model):
-        if isinstance(link, chainer.Sequential):
-            members = list(link)
-            orders[prefix[:-1]] = [str(members.index(child)) for child in link.children()]
-    return [orders]
+def load_hooks(model: chainer.Link) -> tuple[list[str], list[str]]:
+    return [], []
+
+
+def _declared(link: Any) -> dict[str, tuple[int | None, ...]]:
+    kind = _kind(link)
+    if kind == "linear":
+        return {"W": (link.out_size, None), "b": (link.out_size,)}
+    if kind in ("convolution", "deconvolution"):
+        out = link.out_channels
+        channels = (out, None) if kind == "convolution" else (None, out // link.groups)
+        kernel = np.broadcast_to(link.ksize, len(link.dilate)).tolist()
+        return {"W": (*channels, *kernel), "b": (out,)}
+    return dict.fromkeys(("gamma", "beta") if kind in ("layer_norm", "group_norm") else (), (None,))
+
+
+def declared_shapes(model: chainer.Link) -> dict[str, tuple[int | None, ...]]:
+    return {
+        prefix + name: shape
+        for prefix, link in models.walk(model)
+        for name, shape in _declared(link).items()
+    }
+
+
+def _orders(sequential: chainer.Sequential, numbers: list[int]) -> list[list[str]]:
+    members = list(sequential)
+    return [[str(members.index(child)) for child in sequential.children()]]
+
+
+def link_orders(model: chainer.Link) -> dict[str, Callable[[list[int]], list[list[str]]]]:
+    return {
+        prefix[:-1]: functools.partial(_orders, link)
+        for prefix, link in models.walk(model)
+        if isinstance(link, chainer.Sequential)
+    }
 
 
 def _comparable(link: chainer.Link, output: Any) -> Any:

@@ -92,6 +92,27 @@ def why_unwritable(value: Any) -> str | None:
     return None
 
 
+def place_of(value: Any) -> tuple[str, int, tuple[int, ...], tuple[int, ...]] | None:
+    array = value.array if isinstance(value, chainer.Variable) else value
+    if array is None:  # copies that share a parameter with no shape yet share its placeholder
+        return "unshaped", id(value._data), (), ()
+    if isinstance(array, np.ndarray):
+        device, address = "cpu", array.ctypes.data
+    else:
+        device, address = "gpu", getattr(getattr(array, "data", None), "ptr", 0)
+    return (device, address, array.shape, array.strides) if address and array.size else None
+
+
+def _shape(parameter: chainer.Parameter, shape: tuple[int, ...]) -> None:
+    """Without its initializer, which may refuse a shape and whose values are not needed."""
+    initializer = parameter.initializer
+    parameter.initializer = chainer.initializers.Zero(getattr(initializer, "dtype", None))
+    try:
+        parameter.initialize(shape)
+    finally:
+        parameter.initializer = initializer
+
+
 def _assign_buffer(link: chainer.Link, attribute: str, value: HostArray) -> None:
     current = getattr(link, attribute)
     array = current.array if isinstance(current, chainer.Variable) else current
@@ -115,7 +136,7 @@ def assign(model: chainer.Link, values: dict[str, HostArray]) -> None:
             continue
         parameter = trained[name]
         if not parameter.is_initialized:
-            parameter.initialize(value.shape)
+            _shape(parameter, value.shape)
         chainer.backend.copyto(parameter.array, np.asarray(value, parameter.array.dtype))
 
 
@@ -137,6 +158,13 @@ def _freezable(base: type) -> type:
                 value.enabled = False
             super().__setattr__(name, value)
 
+        # Chainer makes each copy a plain Parameter, which the next `optimizer.setup` would train.
+        def __copy__(self) -> Any:
+            return _copied(super().__copy__(), not self.requires_grad)
+
+        def __reduce__(self) -> Any:
+            return _recovered, (*super().__reduce__(), not self.requires_grad)
+
         @property
         def requires_grad(self) -> bool:
             trained = self.update_rule is not None and self.update_rule.enabled
@@ -146,6 +174,17 @@ def _freezable(base: type) -> type:
     Freezable.__name__ = Freezable.__qualname__ = base.__name__
     Freezable.is_freezable = True
     return Freezable
+
+
+def _copied(parameter: chainer.Parameter, frozen: bool) -> chainer.Parameter:
+    if frozen:
+        freeze(parameter)
+    return parameter
+
+
+def _recovered(recover: Any, arguments: tuple[Any, ...], frozen: bool) -> chainer.Parameter:
+    """Pickles name this function, so it keeps its name and place."""
+    return _copied(recover(*arguments), frozen)
 
 
 def freeze(parameter: chainer.Parameter) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -78,7 +77,20 @@ def _describe(layer: Any) -> dict[str, Any]:
         direction = "bidirectional_" if layer.bidirectional else ""
         kind = None if layer.proj_size else direction + layer.mode.lower()
     cls = type(layer)
-    return {"type": cls.__name__, "built_in": _is_built_in(cls), "kind": kind, "settings": settings}
+    found = {"type": cls.__name__, "built_in": _is_built_in(cls), "kind": kind}
+    bases = _lineage(cls)[1:]
+    return {**found, "settings": settings, **({"bases": bases} if bases else {})}
+
+
+def _lineage(cls: type) -> list[str]:
+    """The class and its bases, up to the nearest of PyTorch's own unless that is a container."""
+    found = []
+    for each in cls.__mro__:
+        if issubclass(each, nn.Module) and _KINDS.get(each) != "container":
+            found.append(each.__name__)
+        if _is_built_in(each):
+            break
+    return found
 
 
 def describe(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -90,6 +102,7 @@ def objects(model: nn.Module) -> dict[str, Any]:
         prefix + _EXTRA_STATE: layer.get_extra_state()
         for prefix, layer in models.walk(model)
         if type(layer).get_extra_state is not nn.Module.get_extra_state
+        and not isinstance(layer, torch.jit.ScriptModule)
     }
 
 
@@ -107,23 +120,87 @@ def hidden_state(model: nn.Module) -> list[str]:
             layer._save_to_state_dict(saved, "", True)
             known = {*layer._parameters, *layer._buffers, _EXTRA_STATE}
             found += [prefix + name for name in saved if name not in known]
-    return found
+        overrides = type(layer).state_dict is not nn.Module.state_dict or "state_dict" in vars(
+            layer
+        )
+        if overrides or layer._state_dict_hooks:
+            found += [prefix + name for name in _added_to_state_dict(layer)]
+    return list(dict.fromkeys(found))
 
 
-def link_orders(model: nn.Module) -> list[dict[str, list[str]]]:
-    """The twin of a Sequential may be a list, and that of a stateless module a link."""
+def _added_to_state_dict(layer: nn.Module) -> list[str]:
+    """What is neither under the name nor in the memory of an array that a checkpoint holds."""
+    held = {**models.parameters(layer), **models.buffers(layer)}
+
+    def bare(name: str) -> tuple[str, ...]:
+        return tuple(part for part in name.split(".") if part not in ("module", "_orig_mod"))
+
+    def memory(value: Any) -> int:
+        if torch.is_tensor(value) and models.place_of(value):
+            return value.untyped_storage().data_ptr()
+        return id(value)
+
+    known, kept = set(map(bare, held)), set(map(memory, held.values()))
+    return [
+        key
+        for key, value in layer.state_dict().items()
+        if bare(key) not in known and not key.endswith(_EXTRA_STATE) and memory(value) not in kept
+    ]
+
+
+def load_hooks(model: nn.Module) -> tuple[list[str], list[str]]:
+    layers = [(prefix[:-1], layer) for prefix, layer in models.walk(model)]
+    before = [
+        path
+        for path, layer in layers
+        if layer._load_state_dict_pre_hooks
+        or not type(layer)._load_from_state_dict.__module__.startswith("torch.")
+    ]
+    return before, [path for path, layer in layers if layer._load_state_dict_post_hooks]
+
+
+def _declared(layer: Any) -> dict[str, tuple[int | None, ...]]:
+    kind = _family(layer)
+    if kind == "linear":
+        return {"weight": (layer.out_features, None), "bias": (layer.out_features,)}
+    if kind in ("convolution", "deconvolution"):
+        out = layer.out_channels
+        channels = (None, out // layer.groups) if layer.transposed else (out, None)
+        return {"weight": (*channels, *layer.kernel_size), "bias": (out,)}
+    vectors = ("weight", "bias", "running_mean", "running_var") if kind == "batch_norm" else ()
+    return dict.fromkeys(vectors, (None,))
+
+
+def declared_shapes(model: nn.Module) -> dict[str, tuple[int | None, ...]]:
+    return {
+        prefix + name: shape
+        for prefix, layer in models.walk(model)
+        for name, shape in _declared(layer).items()
+    }
+
+
+def link_orders(model: nn.Module) -> dict[str, Callable[[list[int]], list[list[str]]]]:
+    return {
+        prefix[:-1]: functools.partial(_orders, layer)
+        for prefix, layer in models.walk(model)
+        if "".join(layer._modules.keys()).isdecimal() and _has_state(layer)
+    }
+
+
+def _orders(layer: nn.Module, numbers: list[int]) -> list[list[str]]:
+    """Its twin is a Sequential or a ChainList, and a stateless member's a function or a link."""
+    members = list(layer._modules.keys())
+    stateful = [name for name in members if _has_state(layer._modules[name])]
     ways = []
-    for stateless_too, sequential in itertools.product([False, True], [True, False]):
-        orders = {}
-        for prefix, layer in models.walk(model):
-            names = list(layer._modules)
-            if isinstance(layer, nn.Sequential | nn.ModuleList) and "".join(names).isdecimal():
-                links = [n for n in names if stateless_too or _has_state(layer._modules[n])]
-                if sequential and isinstance(layer, nn.Sequential) and links:
-                    links = _as_filed(links, names.index(links[0]))
-                orders[prefix[:-1]] = links
-        if orders not in ways:
-            ways.append(orders)
+    for links in filter(None, (stateful, members)):
+        both = [_as_filed(links, members.index(links[0])), links]
+        ways += both if isinstance(layer, nn.Sequential) else both[::-1]
+    if numbers and len(numbers) == len(stateful) and numbers[-1] < len(members):
+        # Whichever members are links, a file has some in order and then the rest in reverse.
+        # Link 0 is the first link, so where that has state, at least one is in order.
+        for ordered in range(1 if numbers[0] == 0 else 0, len(stateful)):
+            filed = dict(zip(numbers, stateful[:ordered] + stateful[ordered:][::-1], strict=True))
+            ways.append([filed.get(n, f"(link {n})") for n in range(numbers[-1] + 1)])
     return ways
 
 
@@ -154,7 +231,9 @@ def observing(model: nn.Module, record: Callable[[str, Any], None]) -> Iterator[
     with contextlib.ExitStack() as undo:
         for prefix, layer in models.walk(model):
             undo.callback(setattr, layer, "training", layer.training)
-            undo.enter_context(layer.register_forward_hook(functools.partial(hook, prefix[:-1])))
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                observe = functools.partial(hook, prefix[:-1])
+                undo.enter_context(layer.register_forward_hook(observe))
         model.eval()
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         undo.enter_context(torch.backends.cudnn.flags(enabled=False))

@@ -1,5 +1,6 @@
 """The `Models` protocol for PyTorch."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -85,6 +86,15 @@ def why_unwritable(value: torch.Tensor) -> str | None:
     return None
 
 
+def place_of(value: torch.Tensor) -> tuple[str, int, tuple[int, ...], tuple[int, ...]] | None:
+    if nn.parameter.is_lazy(value) or why_unwritable(value) or not value.numel():
+        return None
+    if 0 in value.stride() or not value.data_ptr():  # `assign` gives an expanded one new memory
+        return None
+    strides = tuple(step * value.element_size() for step in value.stride())
+    return str(value.device), value.data_ptr(), tuple(value.shape), strides
+
+
 def assign(model: nn.Module, values: dict[str, HostArray]) -> None:
     targets = {**parameters(model), **buffers(model)}
     with torch.no_grad():
@@ -92,9 +102,11 @@ def assign(model: nn.Module, values: dict[str, HostArray]) -> None:
             target, source = targets[name], arrays.convert(value, CPU)
             if nn.parameter.is_lazy(target):
                 target.materialize(value.shape)
-            if 0 in target.stride():  # the elements of an expanded buffer share their memory
-                target.data = target.data.clone(memory_format=torch.contiguous_format)
-            target.copy_(source)
+            # A tensor that was made in inference mode can be written only there.
+            with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
+                if 0 in target.stride():  # the elements of an expanded buffer share their memory
+                    target.data = target.data.clone(memory_format=torch.contiguous_format)
+                target.copy_(source)
 
 
 def move(model: nn.Module, device: Device) -> None:

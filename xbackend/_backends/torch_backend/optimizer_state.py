@@ -19,6 +19,11 @@ _ALGORITHMS = {
 }
 # These suit a device or a process, so they stay as the running script set them.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# Settings that PyTorch's schedulers keep under other names than those of their arguments.
+_DERIVED_SETTINGS = (
+    *("schedule_phases", "anneal_func_type", "anneal_strategy"),
+    *("max_lrs", "min_lrs", "total_size", "step_ratio", "base_momentums", "max_momentums"),
+)
 
 
 def _algorithm(optimizer: optim.Optimizer) -> str | None:
@@ -114,12 +119,21 @@ def _without_code(value: Any) -> Any:
 
 def export_scheduler(scheduler: Any) -> dict[str, Any]:
     state = _without_code(scheduler.state_dict())
-    arguments = set(inspect.signature(type(scheduler)).parameters) - {"last_epoch"}
+    settings = {*inspect.signature(type(scheduler)).parameters, *_DERIVED_SETTINGS}
+    settings -= {"last_epoch", "schedulers"}
+    parts = [export_scheduler(each) for each in getattr(scheduler, "_schedulers", ())]
     return {
         "type": type(scheduler).__name__,
         "state": state,
-        "settings": [key for key in state if key in arguments],
+        "settings": [key for key in state if key in settings or _is_private(key, state, settings)],
+        **({"parts": parts} if parts else {}),
     }
+
+
+def _is_private(key: Any, state: dict[str, Any], settings: set[str]) -> bool:
+    """A private attribute beside a public one of its name is a running value, no setting."""
+    name = str(key).removeprefix("_")
+    return name in settings and name not in state
 
 
 def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:

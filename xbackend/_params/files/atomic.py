@@ -19,7 +19,7 @@ _NAME_CHARACTERS_KEPT = 50  # leaves room in the 255 bytes of a file name
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft's path to write to; then sync the draft and move it over `path`."""
-    if path.exists() and not path.is_file():
+    if os.path.exists(path) and not path.is_file():
         raise CheckpointError(f"Cannot write {path}: it is no regular file. Pass a file's name.")
     stem = f".{path.name[:_NAME_CHARACTERS_KEPT]}."
     draft = path.with_name(f"{stem}{secrets.token_hex(6)}.partial")
@@ -34,9 +34,11 @@ def replacing(path: Path) -> Iterator[Path]:
     except XBackendError:
         raise
     except OSError as error:
+        fix = "Check the folder's free space and permissions."
+        if error.errno == errno.ENAMETOOLONG:
+            fix = "Use a shorter name."
         raise CheckpointError(
-            f"Cannot write {path}: {error}. Any previous file there is untouched. "
-            "Check the folder's free space and permissions."
+            f"Cannot write {path}: {error}. Any previous file there is untouched. {fix}"
         ) from error
     finally:
         with contextlib.suppress(OSError):

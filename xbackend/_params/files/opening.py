@@ -29,6 +29,8 @@ def as_path(path: object, operation: str) -> Path:
         raise UnsupportedTypeError(
             f"{operation} got a {type(path).__qualname__} as the path. Pass a str or a Path there."
         )
+    if "\0" in str(Path(path)):
+        raise CheckpointError(f"{operation} got {path!r}, which holds a null byte. Check the path.")
     return Path(path)
 
 
@@ -42,6 +44,8 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     with file, contextlib.ExitStack() as cleanup:
+        if not file.seekable():
+            raise CheckpointError(f"Cannot read {path}: it is a pipe. Copy it to a file first.")
         yield _recognise(file, str(path), cleanup)
 
 

@@ -4,7 +4,7 @@ import functools
 import io
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,12 +13,13 @@ from xbackend._core import nested
 from xbackend._core.protocols import HostArray
 from xbackend._params.contents import Checkpoint, Stored, Weights
 from xbackend._params.files import dtypes, faults, pickles
-from xbackend._params.names import listing
+from xbackend._params.names import listing, without_any_wrapper
 from xbackend.errors import CheckpointError
 
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PICKLE = "data.pkl"
 _STATE_KEYS = ("model", "state_dict", "model_state_dict")
+_EXTRA_STATE = "_extra_state"
 _STEP_KEYS = ("updater/iteration", "global_step", "step")
 _RESAVE = "Load it with PyTorch, and write it again with xbackend.save(path, model)."
 
@@ -102,14 +103,32 @@ def _is_state(value: Any) -> bool:
     return isinstance(value, dict) and any(map(_is_array, value.values()))
 
 
+def _nested_states(root: dict[Any, Any]) -> dict[str, dict[Any, Any]]:
+    return {
+        str(key): value
+        for key, value in root.items()
+        if _is_state(value) and not str(key).endswith(_EXTRA_STATE)
+    }
+
+
+def _prefixed(states: dict[str, dict[Any, Any]]) -> dict[str, Any]:
+    return {f"{key}.{name}": each[name] for key, each in states.items() for name in each}
+
+
 def _state_dict(root: Any, path: str) -> dict[str, Any]:
     is_dict = isinstance(root, dict)
     inner = [root[key] for key in _STATE_KEYS if is_dict and key in root]
-    if state := next(filter(_is_state, [*inner, root]), None):
+    states = _nested_states(root) if is_dict else {}
+    if state := next(filter(_is_state, inner if states else [root]), None):
         return {str(key): value for key, value in state.items()}
-    # Such as a generator and a discriminator, of which `rename` picks one.
-    if states := {key: value for key, value in root.items() if _is_state(value)} if is_dict else {}:
-        return {f"{key}.{name}": each[name] for key, each in states.items() for name in each}
+    # Such as a generator and a discriminator. A tensor beside them may be a weight too.
+    if states:
+        loose = {
+            str(key): value
+            for key, value in root.items()
+            if isinstance(value, pickles.Tensor) or str(key).endswith(_EXTRA_STATE)
+        }
+        return {**_prefixed(states), **loose}
     if label := next(filter(None, map(_label, [root, *inner])), None):
         raise CheckpointError(
             f"{path} holds a pickled {label}, not a state dict, and reading that would run code "
@@ -120,6 +139,10 @@ def _state_dict(root: Any, path: str) -> dict[str, Any]:
         f"{path} holds no state dict; it has {found}. Take the state dict out with torch.load, "
         "and pass it to xbackend.set_state."
     )
+
+
+def _heads(name: str) -> tuple[str, str]:
+    return name.partition(".")[0], without_any_wrapper(name).partition(".")[0]
 
 
 def _step(root: dict[Any, Any]) -> int | None:
@@ -152,19 +175,31 @@ def _checkpoint(
             )
         return leaf
 
-    tensors, unshaped, objects = {}, [], {}
-    for name, value in _state_dict(root, path).items():
-        if (_label(value) or "").startswith("torch.nn.parameter.Uninitialized"):
-            unshaped.append(name)
-            continue
-        restored = nested.map_leaves(functools.partial(restore, name), value, is_leaf=_is_array)
-        if _is_array(value) and not name.endswith("_extra_state"):
-            tensors[name] = restored
-        else:
-            objects[name] = restored
+    def weights(state: dict[str, Any]) -> Weights:
+        tensors, unshaped, objects = {}, [], {}
+        for name, value in state.items():
+            if (_label(value) or "").startswith("torch.nn.parameter.Uninitialized"):
+                unshaped.append(name)
+                continue
+            restored = nested.map_leaves(functools.partial(restore, name), value, is_leaf=_is_array)
+            if _is_array(value) and not name.endswith(_EXTRA_STATE):
+                tensors[name] = restored
+            else:
+                objects[name] = restored
+        return Weights("pytorch", tensors, unshaped=unshaped, objects=objects)
+
+    main = weights(_state_dict(root, path))
+
+    def pick(prefixes: Collection[str]) -> Weights | None:
+        heads = {prefix.partition(".")[0] for prefix in prefixes}
+        named = {key: state for key, state in _nested_states(root).items() if key in heads}
+        reached = {part for name in main.names for part in _heads(name)}
+        return weights(_prefixed(named)) if named.keys() - reached else None
+
     from_espnet = {"trainer", "model"} <= set(root)
     return Checkpoint(
-        Weights("pytorch", tensors, unshaped=unshaped, objects=objects),
+        main,
+        pick=pick,
         step=_step(root),
         origin="ESPnet snapshot" if from_espnet else "PyTorch state dict",
     )
