@@ -87,6 +87,8 @@ class Objective:
             losses = losses * 1
             for utterance in self.infinite:
                 losses[utterance] = math.inf
+        if not self.weight:  # nothing to divide by gives 0, where inf * 0 would be NaN
+            losses = losses.clip(0, 1)
         return losses.sum() * self.weight if self.reduces else losses
 
 
