@@ -88,7 +88,7 @@ def _backend(backend: str, cards: int, timeout: float) -> Iterator[Finding]:
 def examine(backend: str | None, timeout: float) -> Iterator[Finding]:
     """Yield each finding as soon as it is known."""
     if not (isinstance(timeout, Real) and 0 < timeout < 1e6):
-        raise ArgumentError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
+        raise ArgumentError(f"timeout is {timeout!r}. Pass seconds above 0 and below 1,000,000.")
     wanted = list(registry.FRAMEWORKS) if backend is None else [registry.canonical_name(backend)]
     yield _versions()
     fix = "Check `nvidia-smi`. Reboot if that fails or hangs too."
