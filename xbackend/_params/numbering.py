@@ -1,6 +1,7 @@
 """Works out which member of a list each number in one of Chainer's own files stands for."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +41,7 @@ class Numbering:
         doubts: list[str] = []
         for _ in range(_ROUNDS):
             before, doubts = dict(orders), []
-            numbers = self._renamer(orders).numbers
+            numbers, keys = self._survey(orders)
             for path, ways in lists.items():
                 seen = sorted(numbers.get(path, ()))
                 # Orders that differ only in numbers which the file lacks are one reading.
@@ -49,30 +50,39 @@ class Numbering:
                     distinct.setdefault(repr([order[n : n + 1] for n in seen]), order)
                 if len(distinct) == 1:
                     continue
-                readings = [self._read(orders, path, order) for order in distinct.values()]
+                # Only what is inside the list is read, or a deep model would take minutes.
+                stored = _part(self._stored, {keys[n] for n in names.inside(keys, path).values()})
+                inside = names.inside([*self._target.names, *self._target.layers], path)
+                target = _part(self._target, set(inside.values()))
+                readings = [
+                    self._read(stored, target, {**orders, path: order}, path)
+                    for order in distinct.values()
+                ]
                 best = max(readings, key=lambda reading: reading.score)
                 doubts += _doubts(best, readings, seen)
                 if best.order != orders[path]:
                     orders[path] = best.order
-                    numbers = self._renamer(orders).numbers
+                    numbers, keys = self._survey(orders)
             if orders == before:
                 break
         return orders, doubts
 
-    def _renamer(self, orders: Orders) -> Renamer:
-        return Renamer(self._stored, self._target, self._rename, orders)
+    def _survey(self, orders: Orders) -> tuple[dict[str, set[int]], dict[str, str]]:
+        """The numbers that the file has in each list, and its key for each name."""
+        renamer = Renamer(self._stored, self._target, self._rename, orders)
+        return renamer.numbers, {renamer.name(key): key for key in self._stored.names}
 
-    def _read(self, orders: Orders, path: str, order: list[str]) -> _Reading:
+    def _read(self, stored: Weights, target: Weights, orders: Orders, path: str) -> _Reading:
+        order = orders[path]
         try:
-            source, keys = self._renamer({**orders, path: order}).weights()
-            recipes = translate(source, self._target, self._fit.wanted).recipes
+            source, keys = Renamer(stored, target, self._rename, orders).weights(whole=False)
+            recipes = translate(source, target, self._fit.wanted).recipes
         except StateError:  # planning raises it again if no order does better
             return _Reading(order, (-1, 0), {})
-        inside = names.inside(recipes, path).values()
-        wanted = {name: recipes[name] for name in inside if name in self._fit.wanted}
+        wanted = {name: recipes[name] for name in recipes if name in self._fit.wanted}
         fitting = sum(self._fits(name, recipe, source) for name, recipe in wanted.items())
         used = {name: [keys[each] for each in recipe.sources] for name, recipe in wanted.items()}
-        return _Reading(order, (len(inside), fitting), used)
+        return _Reading(order, (len(recipes), fitting), used)
 
     def _fits(self, name: str, recipe: Recipe, source: Weights) -> bool:
         if name in self._target.objects or not all(key in source.tensors for key in recipe.sources):
@@ -82,6 +92,16 @@ class Numbering:
             return self._fit.why_not_shape(name, recipe.build(*blanks).shape) is None
         except (ValueError, TypeError, IndexError):
             return False
+
+
+def _part(weights: Weights, kept: Collection[str]) -> Weights:
+    return dataclasses.replace(
+        weights,
+        tensors={name: each for name, each in weights.tensors.items() if name in kept},
+        layers={path: each for path, each in weights.layers.items() if path in kept},
+        unshaped=[name for name in weights.unshaped if name in kept],
+        objects={name: each for name, each in weights.objects.items() if name in kept},
+    )
 
 
 def _doubts(best: _Reading, readings: list[_Reading], seen: list[int]) -> list[str]:

@@ -59,8 +59,11 @@ class Renamer:
     def name(self, key: str) -> str:
         return self._matcher.without_wrappers(self._moved(key))
 
-    def weights(self) -> tuple[Weights, dict[str, str]]:
-        """Return the source under its new names, and the file's key for each of them."""
+    def weights(self, *, whole: bool = True) -> tuple[Weights, dict[str, str]]:
+        """Return the source under its new names, and the file's key for each of them.
+
+        Each rule of `rename` must apply somewhere, if the source is the `whole` file.
+        """
         source = self._source
         keys: dict[str, str] = {}
         for key in source.names:
@@ -69,7 +72,7 @@ class Renamer:
                     f"The state has {name} twice, as {first} and as {key}. "
                     "Keep them apart with rename={...}."
                 )
-        if unused := [old for old in self._rules if old not in self._used]:
+        if whole and (unused := [old for old in self._rules if old not in self._used]):
             raise StateError(
                 f"rename: nothing in the file is under {unused[0]!r}. Its keys are the file's "
                 f"prefixes, whole components of names such as {names.listing(keys.values())}."
