@@ -3,10 +3,14 @@
 import argparse
 import functools
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+
+# Set before NumPy loads. The layers are so small that more threads only slow them down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jiwer
 import results
