@@ -1,11 +1,14 @@
 """The global random generators of Python, NumPy and the frameworks."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import random
 import sys
+from collections.abc import Iterator
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +38,24 @@ def numpy_seed(value: int) -> int | list[int]:
 def seed_host(value: int) -> None:
     random.seed(value)
     np.random.seed(numpy_seed(value))
+
+
+@functools.cache
+def _spare_bits() -> np.random.MT19937:
+    return np.random.MT19937(0)
+
+
+@contextlib.contextmanager
+def host_preserved() -> Iterator[None]:
+    """Put Python's and NumPy's generators back afterwards. Call `seed_host` before drawing."""
+    module: Any = np.random  # its stubs lack these two functions
+    python_state, numpy_bits = random.getstate(), module.get_bit_generator()
+    module.set_bit_generator(_spare_bits())  # many times quicker than copying the state
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        module.set_bit_generator(numpy_bits)
 
 
 def _seed_framework(backend: str, value: int) -> None:

@@ -75,6 +75,7 @@ class Engine(Protocol):
     """Runs passes on this process's replicas, and holds their summed gradient."""
 
     replicas: Sequence[Model]  # unwrapped; the first is the user's own model
+    may_have_buffers: bool  # False saves looking for them
 
     def refresh(self) -> None:
         """Take in changes to the first replica, and make the others equal to it."""

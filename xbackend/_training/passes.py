@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from xbackend._core import registry, seeding
 from xbackend._core.protocols import Array, Model
@@ -36,15 +33,8 @@ class Recipe:
 @contextlib.contextmanager
 def generators_preserved(world: World) -> Iterator[None]:
     """Replicas draw differently in a step, but the program's own draws must stay in step."""
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-    if "key" in (inner := numpy_state["state"]):
-        inner["key"] = inner["key"].tolist()  # NumPy reads it back an item at a time
-    try:
-        with parts.generators(world.backend).preserved(world.devices):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with seeding.host_preserved(), parts.generators(world.backend).preserved(world.devices):
+        yield
 
 
 class Passes:

@@ -134,6 +134,8 @@ class Replicas:
         self._models.assign(self._engine.replicas[0], fitting)
 
     def snapshot(self, replica: int) -> Snapshot:
+        if not self._engine.may_have_buffers:
+            return {}
         buffers = self._models.buffers(self._engine.replicas[replica])
         return {
             name: self._engines.copy_of(value)

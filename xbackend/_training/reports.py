@@ -1,5 +1,6 @@
 """The one small message that each rank sends in a step, and what must agree in it."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,12 +20,21 @@ class Report(NamedTuple):
     options: int
     batches: int
     signature: Any
-    tally: Tally
     fed: int
     unused: set[str]
     changed_buffers: set[str]
-    drift: Drift
     stop_requested: bool
+    tally: Tally
+    drift: Drift
+
+    def encode(self) -> bytes:
+        """As built-in types, since pickle imports a module for each class that it meets."""
+        return pickle.dumps((self[:-2], vars(self.tally), vars(self.drift)))
+
+    @classmethod
+    def decode(cls, message: bytes) -> "Report":
+        plain, tally, drift = pickle.loads(message)
+        return cls._make((*plain, Tally(**tally), Drift(**drift)))
 
 
 def require_equal(values: Sequence[Any], what: str, fix: str) -> None:

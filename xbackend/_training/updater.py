@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import pickle
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -268,15 +267,15 @@ class Updater:
                 self._descent.checksum() if self.world.size > 1 else 0,
                 work.batches,
                 work.signature,
-                passes.tally,
                 len(passes.fed),
                 set(unused),
                 passes.changed_buffers(),
-                self._replicas.drift(digest),
                 stopping.requested(),
+                passes.tally,
+                self._replicas.drift(digest),
             )
             gathered.append(own)
-            return pickle.dumps(own) if self.world.size > 1 else b""
+            return own.encode() if self.world.size > 1 else b""
 
         self._replicas.agree_on_trained()
         with self._guarded():
@@ -284,7 +283,7 @@ class Updater:
             if messages is None:
                 gathered = self.world._gather(gathered[0], _UPDATE)
             else:
-                gathered = [pickle.loads(message) for message in messages]
+                gathered = [Report.decode(message) for message in messages]
         reports.check(gathered)
         return gathered
 

@@ -67,6 +67,8 @@ def _bit_sum(value: Any) -> Any:
 
 
 class ChainerEngine:
+    may_have_buffers = True
+
     def __init__(
         self,
         model: chainer.Link,

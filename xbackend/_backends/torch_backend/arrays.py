@@ -1,5 +1,6 @@
 """The `Arrays` protocol for PyTorch."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ def is_array(obj: object) -> bool:
     return isinstance(obj, torch.Tensor)
 
 
+@functools.cache
 def native_device(device: Device) -> torch.device:
     return torch.device(str(device))
 

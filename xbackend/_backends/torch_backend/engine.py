@@ -87,6 +87,7 @@ class TorchEngine:
                 if each is not None and not isinstance(each, _LAZY):
                     first_names.setdefault(id(each), (f"{prefix}.{name}".lstrip("."), each))
         self._parameters = dict(first_names.values())
+        self.may_have_buffers = any(layer._buffers for _, layer in self._layers)
         self.trained = {name: each for name, each in self._parameters.items() if each.requires_grad}
 
     def _tensors(self) -> list[torch.Tensor]:

@@ -54,20 +54,22 @@ class _Mailbox:
         )
 
     def gradient(self, message: bytes) -> torch.Tensor:
-        rows = np.zeros(self.parameter.shape, np.float32)
-        if len(message) > 2 * self._WORDS:
+        words = np.frombuffer(message + b"\0" * (len(message) % 2), "<u2")
+        rows = np.zeros((self._size, 1 + self._WORDS), np.float32)
+        if len(words) > self._WORDS:
             rows[self._rank, 0] = self._TOO_LONG
         else:
-            rows[self._rank, 0] = len(message)
-            rows[self._rank, 1:] = np.frombuffer(message.ljust(2 * self._WORDS, b"\0"), "<u2")
+            rows[self._rank, 0], rows[self._rank, 1 : 1 + len(words)] = len(message), words
         self.parameter.grad = None
-        return torch.from_numpy(rows).to(self.parameter.device)
+        gradient = torch.from_numpy(rows)
+        return gradient if self.parameter.is_cpu else gradient.to(self.parameter.device)
 
     def messages(self) -> list[bytes] | None:
-        rows = np.rint(self.parameter.grad.cpu().numpy() * self._size).astype("<u2")
-        if self._TOO_LONG in rows[:, 0]:
+        rows = (self.parameter.grad.numpy(force=True) * self._size + 0.5).astype("<u2")
+        lengths = rows[:, 0].tolist()
+        if self._TOO_LONG in lengths:
             return None
-        return [row[1:].tobytes()[: row[0]] for row in rows]
+        return [row.tobytes()[2 : 2 + length] for row, length in zip(rows, lengths, strict=True)]
 
 
 class Reduction:
