@@ -1,7 +1,7 @@
 """Where arrays and models are, and moving them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -180,3 +180,16 @@ def asarray(
         if dtype is None and not typed and data.dtype == np.float64:
             dtype = np.float32
     return adopt(data, chosen, require_device(target, chosen), dtype)
+
+
+def place_batch(batch: Any, backend: str, device: Device, keep_on_host: Collection[Any]) -> Any:
+    """Turn each array of a collated batch into the backend's own, on `device` or the host."""
+
+    def sender(target: Device) -> Callable[[Any], Any]:
+        def send(leaf: Any) -> Any:
+            movable = registry.array_backend(leaf) and is_numeric(leaf)
+            return adopt(leaf, backend, target) if movable else leaf
+
+        return send
+
+    return nested.map_leaves(sender(device), batch, under_keys=(keep_on_host, sender(CPU)))

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from xbackend._core import nested, registry
-from xbackend._core.devices import CPU, Device
 from xbackend._core.host import host_array, is_numeric
-from xbackend._core.placement import adopt, device_of
+from xbackend._core.placement import device_of, place_batch
 from xbackend._core.protocols import HostArray, Model
 from xbackend._params import capture, names
 from xbackend._params.contents import Weights
@@ -103,10 +102,9 @@ def _run(
         arrays = [np.array(host_array(x)) for _, x in nested.leaves(output) if _is_array(x)]
         outputs.setdefault(path, []).extend(x for x in arrays if x.dtype.kind in "fc")
 
-    def placer(where: Device) -> Callable[[Any], Any]:
-        return lambda x: adopt(np.array(host_array(x)), backend, where) if _is_array(x) else x
-
-    placed = nested.map_leaves(placer(device), batch, under_keys=(on_host, placer(CPU)))
+    # Each model gets a copy, which it may change.
+    own = nested.map_leaves(lambda x: np.array(host_array(x)) if _is_array(x) else x, batch)
+    placed = place_batch(own, backend, device, on_host)
     with layers.observing(bare, record):
         loss = _loss_in(loss_fn(bare, placed), backend)
         trained = {

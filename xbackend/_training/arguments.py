@@ -1,6 +1,5 @@
 """Checks of what an Updater is given."""
 
-from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
@@ -9,12 +8,6 @@ from xbackend._core.protocols import Model
 from xbackend._training import environment, parts
 from xbackend._training.world import World, current_world
 from xbackend.errors import ArgumentError, TrainingError, UnsupportedTypeError
-
-
-def choice(value: Any, choices: Collection[str], argument: str) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{argument} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
-    return value
 
 
 def function(value: Any, argument: str) -> Any:

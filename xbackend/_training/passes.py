@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xbackend._core import registry, seeding
+from xbackend._core.placement import place_batch
 from xbackend._core.protocols import Array, Model
 from xbackend._core.training_protocols import Compose, Engine
 from xbackend._training import misplacement, parts, shares
@@ -68,7 +69,7 @@ class Passes:
         batch = None
         try:
             collated = share.collated(recipe.collate)
-            batch = shares.place(collated, world.backend, device, recipe.keep_on_host)
+            batch = place_batch(collated, world.backend, device, recipe.keep_on_host)
             returned = recipe.loss_fn(model, batch)
         except SkipBatch:
             return None

@@ -2,15 +2,13 @@
 
 import itertools
 import zlib
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from xbackend._core import nested, placement, registry
-from xbackend._core.devices import CPU, Device
-from xbackend._core.host import is_numeric
+from xbackend._core import registry
 from xbackend._training.batches import Selection, is_indexed
 from xbackend._training.losses import SkipBatch
 from xbackend._training.world import World
@@ -133,16 +131,3 @@ def prefetched(works: Iterator[Work], collate: Collate | None) -> Generator[Work
         while upcoming is not None:
             ready, upcoming = upcoming.result(), request()
             yield ready
-
-
-def place(batch: Any, backend: str, device: Device, keep_on_host: Collection[Any]) -> Any:
-    """Turn each array of a collated batch into the backend's own, on `device` or the host."""
-
-    def sender(target: Device) -> Callable[[Any], Any]:
-        def send(leaf: Any) -> Any:
-            movable = registry.array_backend(leaf) and is_numeric(leaf)
-            return placement.adopt(leaf, backend, target) if movable else leaf
-
-        return send
-
-    return nested.map_leaves(sender(device), batch, under_keys=(keep_on_host, sender(CPU)))

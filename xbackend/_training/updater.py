@@ -12,6 +12,7 @@ from typing import Any
 
 from xbackend._core import registry, seeding
 from xbackend._core.protocols import Model
+from xbackend._kernels.arguments import check_choice
 from xbackend._params.protocols import models_of
 from xbackend._training import arguments, parts, reports, shares, stopping
 from xbackend._training.batches import Batches, positive_integer
@@ -76,8 +77,8 @@ class Updater:
     ) -> None:
         backend, bare = registry.open_model(model, "Updater")
         arguments.require_optimizer_of(bare, optimizer, backend)
-        arguments.choice(precision, ("float32", "bfloat16", "float16"), "precision")
-        arguments.choice(nonfinite, ("skip", "raise"), "nonfinite")
+        check_choice("precision", precision, ("float32", "bfloat16", "float16"))
+        check_choice("nonfinite", nonfinite, ("skip", "raise"))
         self.model, self.optimizer = model, optimizer
         self.world = world = arguments.world_for(world, backend, bare)
         self._recipe = Recipe(

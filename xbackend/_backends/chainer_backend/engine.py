@@ -11,7 +11,7 @@ import numpy as np
 
 from xbackend._backends.chainer_backend import arrays, models
 from xbackend._backends.chainer_backend.group import MpiGroup
-from xbackend._backends.chainer_backend.parallel import GradientUpdater, unique_parameters
+from xbackend._backends.chainer_backend.parallel import GradientUpdater
 from xbackend._core import cupy_arrays
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array
@@ -88,7 +88,7 @@ class ChainerEngine:
         return self._parallel.replicas
 
     def refresh(self) -> None:
-        current = unique_parameters(self._model).values()
+        current = models.unique_parameters(self._model).values()
         if list(map(id, current)) != list(map(id, self._parallel.named.values())):
             self._parallel = GradientUpdater(self._model, self._optimizer, self._devices)
         for twin in self._parallel.twins:

@@ -45,6 +45,14 @@ def parameters(model: chainer.Link) -> dict[str, chainer.Parameter]:
     }
 
 
+def unique_parameters(model: chainer.Link) -> dict[str, chainer.Parameter]:
+    """A tied parameter under its first name only."""
+    first: dict[int, tuple[str, chainer.Parameter]] = {}
+    for name, parameter in parameters(model).items():
+        first.setdefault(id(parameter), (name, parameter))
+    return dict(first.values())
+
+
 def buffer_slots(model: chainer.Link) -> dict[str, tuple[chainer.Link, str]]:
     """The link and attribute of each buffer, for those who replace its value."""
     return {

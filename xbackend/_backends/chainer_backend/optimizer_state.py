@@ -26,11 +26,10 @@ def _slots(rule: chainer.UpdateRule) -> dict[str, Any]:
 
 
 def _trained(model: chainer.Link) -> dict[str, chainer.Parameter]:
-    first: dict[int, str] = {}
     return {
         name: parameter
-        for name, parameter in models.parameters(model).items()
-        if parameter.update_rule is not None and first.setdefault(id(parameter), name) == name
+        for name, parameter in models.unique_parameters(model).items()
+        if parameter.update_rule is not None
     }
 
 

@@ -22,14 +22,6 @@ def _is_plain(value: Any) -> bool:
     return all(isinstance(leaf, _PLAIN) for _, leaf in nested.leaves(value))
 
 
-def unique_parameters(model: chainer.Link) -> dict[str, chainer.Parameter]:
-    """A tied parameter under its first name only."""
-    first: dict[int, tuple[str, chainer.Parameter]] = {}
-    for name, parameter in models.parameters(model).items():
-        first.setdefault(id(parameter), (name, parameter))
-    return dict(first.values())
-
-
 def _sent(value: Any, device: chainer.backend.Device) -> Any:
     """A copy that shares no memory with `value`."""
     if not isinstance(value, chainer.get_array_types()):
@@ -121,7 +113,7 @@ class GradientUpdater(training.ParallelUpdater):
     def __init__(
         self, model: chainer.Link, optimizer: Any, devices: Sequence[chainer.backend.Device]
     ) -> None:
-        self.named = unique_parameters(model)
+        self.named = models.unique_parameters(model)
         self.twins = [Twin(model, list(self.named.values()), device) for device in devices[1:]]
         self.replicas = [model, *(twin.model for twin in self.twins)]
         self.passes: Sequence[Pass] = ()
