@@ -65,6 +65,8 @@ def main(world, folder, how):
 
 
 if __name__ == "__main__":
+    # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     folder, backend, devices, how = sys.argv[1:]
     if how == "lack a device" and os.environ["PMI_RANK"] == "1":
         devices = "cuda:63"

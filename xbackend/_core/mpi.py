@@ -1,6 +1,13 @@
 """Ending an MPI job from one rank."""
 
+import atexit
 import contextlib
+import time
+
+
+def let_output_arrive() -> None:
+    """An abort makes mpiexec drop what it has not yet forwarded, such as the reason."""
+    time.sleep(1)
 
 
 def abort_at_exit() -> None:
@@ -11,3 +18,4 @@ def abort_at_exit() -> None:
 
         if MPI.COMM_WORLD.size > 1:
             set_abort_status(1)
+            atexit.register(let_output_arrive)

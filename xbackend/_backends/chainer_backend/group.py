@@ -90,6 +90,7 @@ class MpiGroup:
         self._communicator.finalize()
 
     def abort(self) -> NoReturn:
+        mpi.let_output_arrive()
         self._mpi.Abort(1)
         os._exit(1)  # MPICH's returns, and leaves the killing to mpiexec
 
