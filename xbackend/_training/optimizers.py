@@ -93,7 +93,9 @@ def make_optimizer(
         lr: The learning rate. A schedule replaces it, and each group keeps its ratio to it.
         groups: Options that differ for the parameters under a prefix of names. The longest prefix
             wins.
-        **options: Those of the algorithm in `torch.optim`, such as `weight_decay` or `betas`.
+        **options: These are named as in `torch.optim`, and have its defaults. All algorithms take
+            `weight_decay` and `maximize`. "sgd" also takes `momentum`, `dampening` and `nesterov`;
+            "adam" and "adamw" take `betas`, `eps` and `amsgrad`; "adadelta" takes `rho` and `eps`.
 
     Returns:
         A `torch.optim.Optimizer`, or a `chainer.Optimizer` that is set up for the model.

@@ -28,6 +28,8 @@ class _Noam:
 def noam(model_size: int, warmup_steps: int, factor: float = 1.0) -> Callable[[int], float]:
     """Return the Transformer's schedule: a linear warm-up, then the step's inverse square root.
 
+    The rate is `factor * model_size**-0.5 * min(step**-0.5, step * warmup_steps**-1.5)`.
+
     Args:
         model_size: The model's width. The rate goes with its inverse square root.
         warmup_steps: The step at which the rate peaks.

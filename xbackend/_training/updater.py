@@ -167,6 +167,9 @@ class Updater(Generic[AnyModel]):
         """Return a context in which the model holds the moving average of its weights.
 
         Use it around `evaluate`, `predict` or `save(path, updater.model)`. Buffers stay live.
+
+        The average starts at the first weights, and is kept in float32 at least. After each step
+        that is taken, it becomes `ema * average + (1 - ema) * weights`.
         """
         return self._stepper.average.in_the_model()
 
