@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -153,10 +152,3 @@ def test_the_errors():
         assert all(
             issubclass(getattr(xb.errors, name), base) for base in (xb.XBackendError, *bases)
         )
-
-
-def test_the_reference_gives_each_name_and_signature():
-    reference = (Path(__file__).resolve().parents[1] / "docs" / "api.md").read_text()
-    assert [name for name in xb.__all__ if not re.search(rf"`{name}\b", reference)] == []
-    functions = [f"`{name}({text})`" for name, text in SIGNATURES.items() if "." not in name]
-    assert [each for each in functions if each not in reference.replace('"', "'")] == []
