@@ -1,6 +1,8 @@
 """Every Python block in the README and docs/ runs, and every link between them holds."""
 
 import doctest
+import inspect
+import operator
 import re
 import subprocess
 import sys
@@ -8,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from processes import LOOPBACK, environment, free_port
+
+import xbackend as xb
 
 pytestmark = [pytest.mark.pytorch, pytest.mark.chainer]
 
@@ -54,14 +58,28 @@ def test_the_examples_in_the_docstrings(tmp_path):
     assert int(run(tmp_path, "-c", script, **LOOPBACK).split()[-1]) > 150
 
 
-def test_the_readmes_script_resumes_on_the_other_backend(tmp_path):
+def test_the_readmes_script_learns(tmp_path, backend):
     (script,) = scripts_of(ROOT / "README.md")
     (tmp_path / "tiny.py").write_text(script)
-    first = run(tmp_path, "tiny.py", "--backend=pytorch", "--devices=cpu,cpu", "--epochs=2")
-    second = run(tmp_path, "tiny.py", "--backend=chainer", "--devices=cpu")
-    steps = re.findall(r"step (\d+): loss (\S+)", first + second)
-    assert [int(step) for step, _ in steps] == list(range(1, 36))
-    assert float(steps[-1][1]) < float(steps[0][1]) / 10
+    printed = run(tmp_path, "tiny.py", f"--backend={backend}", "--devices=cpu")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert len(losses) == 20 and losses[-1] < losses[0] / 10
+
+
+def test_the_tutorial(tmp_path, backend):
+    """Its numbers depend on the first weights, so they are checked by what the text claims."""
+    page, number = ROOT / "docs" / "tutorial.md", r"\d+\.\d+(?:e-\d+)?"
+    for script in scripts_of(page):
+        (tmp_path / script.split()[1]).write_text(script)
+    numbers = []
+    for command, shown in re.findall(r"^\$ python (.*?)\n(.*?)^```", page.read_text(), re.M | re.S):
+        printed = run(tmp_path, *command.split(), XBACKEND=backend, OMP_NUM_THREADS="1")
+        assert re.sub(number, "#", printed) == re.sub(number, "#", shown)
+        numbers.append([float(each) for each in re.findall(number, printed)])
+    one_device, two_devices, _, trained, resumed, decoded = numbers
+    assert two_devices == pytest.approx(one_device, abs=0.011)
+    assert max(resumed + decoded) < 20 < trained[0]
+    assert len(list(tmp_path.glob("exp/epoch*"))) == 3
 
 
 @pytest.mark.parametrize(("index", "output"), [(0, "model.pt"), (1, "model.safetensors")])
@@ -82,7 +100,24 @@ def test_the_ddp_loop_before_and_after(tmp_path, index, output):
 
 def test_no_script_is_left_unrun():
     counts = {page.name: len(scripts_of(page)) for page in PAGES if scripts_of(page)}
-    assert counts == {"README.md": 1, "migration.md": 2}
+    assert counts == {"README.md": 1, "migration.md": 2, "tutorial.md": 9}
+
+
+def test_the_reference_links_every_public_name_to_its_source():
+    folder = ROOT / "docs"
+    links = dict(re.findall(r"\[`([\w.]+)`\]\((\S+?\.py)\)", (folder / "api.md").read_text()))
+    del links["xbackend.errors"]
+    modules = (path.stem for path in (ROOT / "xbackend" / "dropin").glob("[!_]*.py"))
+    drop_ins = [f"{each}.{name}" for each in modules for name in getattr(xb.dropin, each).__all__]
+    assert set(links) == {*xb.__all__, *xb.dropin.__all__, *drop_ins}
+    for name, link in links.items():
+        found = operator.attrgetter(name)(xb if name in xb.__all__ else xb.dropin)
+        assert Path(inspect.getsourcefile(found)).match(link.removeprefix("../")), name
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Documentation")[2]
+    assert set(re.findall(r"\(docs/(\w+\.md)\)", table)) == {page.name for page in PAGES[1:]}
 
 
 def anchors_of(page):
