@@ -72,6 +72,40 @@ def test_a_step_waits_at_most_twice(backend, here, simulated, batches):
     assert 1 <= len(found) <= 2 and len(step.stats) == 8 and step.weight == 6 * batches
 
 
+class Mirror:
+    """The communicator of a rank whose one peer does all that it does."""
+
+    rank, size = 0, 2
+
+    def gather(self, obj, label):
+        return [obj, obj]
+
+    def broadcast(self, array, root, label):
+        pass
+
+    def sum(self, array, label):
+        return array * 2
+
+    def waiting(self, label, *, final=True):
+        return contextlib.nullcontext()
+
+
+@pytest.mark.chainer
+@pytest.mark.parametrize("backend", ["chainer"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_chainer_waits_at_most_twice_on_several_gpus(gpus, simulated, ranks):
+    if not simulated:
+        pytest.skip("only the simulator counts CuPy's waits")
+    world = xb.World("chainer", tuple(gpus))
+    if ranks == 2:
+        world = xb.World("chainer", (gpus[0],), rank=0, size=2, _communicator=Mirror())
+    updater = deep.updater(world, 6)
+    list(updater.run([deep.BATCH] * 3))
+    with waits(simulated) as found:
+        step = updater.update(deep.BATCH)
+    assert 1 <= len(found) <= 2 and step.weight == 6
+
+
 @pytest.mark.pytorch
 @pytest.mark.parametrize("backend", ["pytorch"])
 def test_our_launches_do_not_grow_with_the_model_and_nothing_blocks(here):

@@ -99,35 +99,42 @@ class Buffers:
         rule = self._rule(name)
         return rule is None or (rule != "local" and name in self.local)
 
-    def _versions(self, live: Mapping[str, Any], chosen: Sequence[str]) -> dict[str, Hashable]:
-        versions = self._multi_tensor.versions([live[name] for name in chosen])
-        return dict(zip(chosen, versions, strict=True))
+    def _versions(self, *chosen: Mapping[str, Any]) -> list[dict[str, Hashable]]:
+        """They are read in one call, since Chainer has to wait for them."""
+        values = [value for each in chosen for value in each.values()]
+        versions = iter(self._multi_tensor.versions(values))
+        return [{name: next(versions) for name in each} for each in chosen]
+
+    def _local_of(self, live: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: live[name] for name in self.local & live.keys()}
 
     def save(self) -> None:
         """Before the passes: note the buffers, and give the first replica's to the others."""
-        live = self._engine.buffers(0)
-        if not live and not self._snapshots[0].values:
+        first, *others = lives = list(map(self._engine.buffers, range(len(self._snapshots))))
+        if not first and not self._snapshots[0].values:
             return
-        shared = [name for name in self._save(0, live) if name not in self.local]
-        before = self._local_versions
-        if before:  # The program can reach only the first replica, to reset its state for one.
-            now = self._versions(live, [name for name in before if name in live])
-            shared += [name for name in now if now[name] != before[name]]
-        for replica in range(1, len(self._snapshots)):
-            self._engine.write_buffers(replica, {name: live[name] for name in shared})
-            self._save(replica, self._engine.buffers(replica))
-        self.settle()
+        unwritten = [{k: v for k, v in live.items() if k not in self._written} for live in lives]
+        *versions, local = self._versions(*unwritten, self._local_of(first) if others else {})
+        shared = [name for name in self._save(0, first, versions[0]) if name not in self.local]
+        # The program can reach only the first replica, to reset its state for one.
+        shared += [
+            k for k, before in self._local_versions.items() if local.get(k, before) != before
+        ]
+        self._local_versions = local
+        for replica in range(1, len(lives)):
+            self._engine.write_buffers(replica, {name: first[name] for name in shared})
+            # What was just written has a new version, which differs from any other.
+            renewed = {name: object() for name in shared if name not in self._written}
+            self._save(replica, self._engine.buffers(replica), versions[replica] | renewed)
 
     def settle(self) -> None:
         """Take the local buffers as they are now to be the replicas' own work."""
         if self.local and len(self._snapshots) > 1:
-            live = self._engine.buffers(0)
-            self._local_versions = self._versions(live, sorted(self.local & live.keys()))
+            (self._local_versions,) = self._versions(self._local_of(self._engine.buffers(0)))
 
-    def _save(self, replica: int, live: dict[str, Any]) -> list[str]:
+    def _save(self, replica: int, live: dict[str, Any], versions: dict[str, Hashable]) -> list[str]:
         """Copy the buffers that may differ from their copies, and return their names."""
         snapshot = self._snapshots[replica]
-        versions = self._versions(live, [name for name in live if name not in self._written])
         stale = [
             name
             for name in live

@@ -53,6 +53,7 @@ class Replicas:
         """`local` is the live set of the buffers that each replica keeps for itself."""
         self._engine, self._world, self._local = engine, world, local
         self._models = registry.lookup(world.backend).models
+        self._fetch = registry.lookup(world.backend).multi_tensor.fetch
         self._communicator = communicator_of(world)
         self._stamp: object = None
         self.is_probed = False
@@ -92,6 +93,7 @@ class Replicas:
         self._engine.refresh()
         buffers = self._engine.buffers(0)
         digest = self._engine.digest(buffers) if self._world.size > 1 else 0
+        ((digest,),) = self._fetch([digest])
         if len(set(self._communicator.gather(digest, label))) > 1:
             self.start()
 
@@ -115,11 +117,11 @@ class Replicas:
     def settle(self) -> None:
         """Take the model as it is now to be the same on every rank."""
         if self._world.size > 1:
-            self._stamp = self._engine.stamp()
+            self._stamp = self._engine.stamp(self._local)
 
-    def edit_digest(self) -> int | None:
-        edited = self._world.size > 1 and self._engine.stamp() != self._stamp
-        return self._engine.digest(self._local) if edited else None
+    def edits(self) -> list[Any]:
+        """Before the passes: values to fetch, for `drift`."""
+        return self._engine.edits(self._stamp, self._local) if self._world.size > 1 else []
 
     def _shaped_values(self, names: Collection[str]) -> dict[str, Any]:
         """From the first replica of this process that has each."""
@@ -131,7 +133,8 @@ class Replicas:
                     found.setdefault(name, state[name])
         return found
 
-    def drift(self, digest: int | None) -> Drift:
+    def drift(self, edits: Sequence[list[float]]) -> Drift:
+        digest = int(edits[1][0]) if edits and edits[0][0] else None
         return Drift(digest, tuple(self._shaped_values(self.unshaped)))
 
     @staticmethod

@@ -6,7 +6,6 @@ of all ranks, which every rank has, so all of them decide alike.
 
 import dataclasses
 import functools
-import itertools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -115,13 +114,13 @@ class Stepper:
                 self.align(given, self.forward, "the first update")
             while True:
                 self.engine.refresh()
-                digest = self.replicas.edit_digest()
+                edits = self.replicas.edits()
                 self.buffers.save()
                 try:
                     self.replicas.agree_on_trained()
                     passes = _Passes(self._count(given))
                     self._forward_and_backward(given.microbatches, passes)
-                    reports, norm = self._exchange(given, passes, rate, digest)
+                    reports, norm = self._exchange(given, passes, rate, edits)
                     sums = WeightedSums.total(each.sums for each in reports)
                     if not _must_repeat(reports, passes, sums):
                         step = self._decide(reports, passes, sums, norm)
@@ -247,12 +246,14 @@ class Stepper:
         return ShareLoss(terms, loss.counts, detach(loss.weight), stats)
 
     def _exchange(
-        self, given: StepInput, passes: _Passes, rate: float | None, digest: int | None
+        self, given: StepInput, passes: _Passes, rate: float | None, edits: list[Any]
     ) -> tuple[list[_Report], float]:
         """Return every rank's report, and the norm of the summed gradient."""
         values = [value for loss in passes.losses.values() for value in loss.values()]
         flags, watched = self.buffers.probe({each.replica for each in passes.losses})
-        fetched, sums = iter(self.engine.fetch([*values, *flags, *watched])), WeightedSums()
+        fetched = iter(self.engine.fetch([*edits, *flags, *watched, *values]))
+        edits, flags, watched = ([next(fetched) for _ in each] for each in (edits, flags, watched))
+        sums = WeightedSums()
         for microbatch, loss in passes.losses.items():
             weight = sums.add(loss, fetched)
             passes.weights[microbatch.replica] = passes.weights.get(microbatch.replica, 0) + weight
@@ -267,8 +268,8 @@ class Stepper:
             signature=given.signature,
             sums=sums,
             unused=self.engine.unused(),
-            buffers=self.buffers.report(list(itertools.islice(fetched, len(flags))), list(fetched)),
-            drift=self.replicas.drift(digest),
+            buffers=self.buffers.report(flags, watched),
+            drift=self.replicas.drift(edits),
             skipped_late=passes.skipped_late,
             is_void=passes.is_void,
             stop_requested=signals.requested(),
@@ -341,13 +342,13 @@ class Stepper:
         """
         replicas = self.replicas
         self.engine.refresh()
-        digest = replicas.edit_digest()
+        edits = registry.lookup(self.world.backend).multi_tensor.fetch(replicas.edits())
         if replicas.unshaped and not replicas.is_probed and given.microbatches:
             with self.engine.evaluating(), forward.generators_preserved():
                 first = dataclasses.replace(given.microbatches[0], replica=0, ready=[])
                 forward.evaluate(first, 0)
         replicas.is_probed = True
-        replicas.reconcile(communicator_of(self.world).gather(replicas.drift(digest), label))
+        replicas.reconcile(communicator_of(self.world).gather(replicas.drift(edits), label))
         self.buffers.save()
 
 

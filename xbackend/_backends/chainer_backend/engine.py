@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -109,14 +108,20 @@ class ChainerEngine:
         slots = self._slots[0].items()
         return {name for name, (link, _) in slots if isinstance(link, _NORMALIZATIONS)}
 
-    def stamp(self) -> object:
+    def stamp(self, ignored: Collection[str]) -> Any:
         """Chainer keeps no count of writes."""
-        return self.digest(())
+        return self.digest(ignored)
 
-    def digest(self, ignored: Collection[str]) -> int:
+    def edits(self, stamp: Any, ignored: Collection[str]) -> list[Any]:
+        digest = self.digest(ignored)
+        with chainer.using_device(self._devices[0]):
+            return [digest != stamp, digest]
+
+    def digest(self, ignored: Collection[str]) -> Any:
         weights = (each.array for each in self._parameters.values())
         buffers = (each for name, each in self.buffers(0).items() if name not in ignored)
-        return zlib.crc32(repr(multi_tensor.versions([*weights, *buffers])).encode())
+        with chainer.using_device(self._devices[0]):
+            return multi_tensor.checksum([*weights, *buffers])
 
     def clear_gradients(self, stepped: Collection[int]) -> None:
         self._stepped = stepped

@@ -1,6 +1,7 @@
 """The `MultiTensor` protocol for Chainer. A persistent value may also be a plain number."""
 
 import itertools
+import zlib
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -32,25 +33,37 @@ def clone(value: Any) -> Any:
     return value.copy() if is_array(value) else value
 
 
-def fetch(values: Sequence[Any]) -> list[list[float]]:
-    values = list(map(detach, values))
-    fetched: list[list[float]] = [[] for _ in values]
-    on_gpus: dict[Device, list[int]] = {}
+def _kind(value: Array) -> tuple[Any, Device]:
+    return value.dtype, cupy_arrays.device_of(value)
+
+
+def _on_gpus(values: Sequence[Any]) -> dict[tuple[Any, Device], list[int]]:
+    """The indices of the CuPy arrays, by dtype and device."""
+    groups: dict[tuple[Any, Device], list[int]] = {}
     for index, value in enumerate(values):
         if cupy_arrays.is_cupy_array(value):
-            on_gpus.setdefault(cupy_arrays.device_of(value), []).append(index)
-        else:
-            fetched[index] = host_array(value).ravel().tolist()
-    for device, indices in on_gpus.items():
-        indices.sort(key=lambda index: values[index].dtype.char)
-        numbers = iter(pack([values[index] for index in indices], device).get().tolist())
+            groups.setdefault(_kind(value), []).append(index)
+    return groups
+
+
+def _joined(values: Sequence[Array], indices: Sequence[int]) -> Array:
+    with cupy_arrays.on_device_of(values[indices[0]]):
+        # NumPy hands this to CuPy.
+        return np.concatenate([values[index].ravel() for index in indices])
+
+
+def fetch(values: Sequence[Any]) -> list[list[float]]:
+    values = list(map(detach, values))
+    fetched = [
+        [] if cupy_arrays.is_cupy_array(each) else host_array(each).ravel().tolist()
+        for each in values
+    ]
+    if indices := list(itertools.chain.from_iterable(_on_gpus(values).values())):
+        first = cupy_arrays.device_of(values[indices[0]])
+        numbers = iter(pack([values[index] for index in indices], first).get().tolist())
         for index in indices:
             fetched[index] = list(itertools.islice(numbers, values[index].size))
     return fetched
-
-
-def _kind(value: Array) -> tuple[Any, Device]:
-    return value.dtype, cupy_arrays.device_of(value)
 
 
 def _as_arrays(values: Sequence[Any]) -> list[Array]:
@@ -94,18 +107,13 @@ def fits(target: Any, value: Any) -> bool:
 
 
 def copies(values: Sequence[Any], reusing: Sequence[Any]) -> list[Any]:
-    results = list(values)
-    on_gpu = [index for index, each in enumerate(values) if cupy_arrays.is_cupy_array(each)]
-    on_gpu.sort(key=lambda index: values[index].dtype.char)
-    for (_, device), run in itertools.groupby(on_gpu, lambda index: _kind(values[index])):
-        indices, end = list(run), 0
-        with on(device):
-            flat = np.concatenate([values[index].ravel() for index in indices])
+    results = [each.copy() if isinstance(each, np.ndarray) else each for each in values]
+    for indices in _on_gpus(values).values():
+        flat, end = _joined(values, indices), 0
         for index in indices:
-            results[index] = flat[end : (end := end + values[index].size)].reshape(
-                values[index].shape
-            )
-    return [each.copy() if isinstance(each, np.ndarray) else each for each in results]
+            value = values[index]
+            results[index] = flat[end : (end := end + value.size)].reshape(value.shape)
+    return results
 
 
 def _words(value: Array) -> Array:
@@ -113,6 +121,9 @@ def _words(value: Array) -> Array:
 
 
 def differ(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
+    firsts, seconds = [first for first, _ in pairs], [second for _, second in pairs]
+    pairs = [pair for pair in pairs if not cupy_arrays.is_cupy_array(pair[0])]
+    pairs += [(_joined(firsts, at), _joined(seconds, at)) for at in _on_gpus(firsts).values()]
     flags = []
     for first, second in pairs:
         with cupy_arrays.on_device_of(first):
@@ -123,17 +134,28 @@ def differ(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
     return flags
 
 
+def _bit_sum(value: Any) -> Any:
+    if not is_array(value):
+        return np.uint64(zlib.crc32(repr(value).encode()))
+    total = _words(value).sum(dtype=np.uint64)
+    # Only 53 bits of a number survive `fetch`, so the upper half is added to the lower.
+    return (total >> np.uint64(32)) + (total & np.uint64(2**32 - 1))
+
+
+def checksum(values: Sequence[Any]) -> Any:
+    """A sum of all their bits, which no order of adding changes. Their GPU must be current."""
+    on_host = (each for each in values if not cupy_arrays.is_cupy_array(each))
+    joined = (_joined(values, indices) for indices in _on_gpus(values).values())
+    return sum(map(_bit_sum, itertools.chain(on_host, joined)), np.uint64(0))
+
+
 def versions(values: Sequence[Any]) -> list[Hashable]:
-    """Chainer counts no writes, so these are sums of the bits, which no order of adding changes."""
+    """Chainer counts no writes, so these are checksums."""
     sums = []
     for value in values:
         with cupy_arrays.on_device_of(value):
-            if is_array(value):
-                # Only 53 bits of a sum survive `fetch`, so the upper half is folded into the lower.
-                total = _words(value).sum(dtype=np.uint64)
-                value = (total >> np.uint64(32)) + (total & np.uint64(2**32 - 1))
-        sums.append(0 if value is None else value)
-    return [repr(each) for each in fetch(sums)]
+            sums.append(_bit_sum(value))
+    return [total for (total,) in fetch(sums)]
 
 
 def start_averages(parameters: Sequence[chainer.Parameter]) -> list[Array]:

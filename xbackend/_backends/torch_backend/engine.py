@@ -1,7 +1,6 @@
 """The `Engine` protocol for PyTorch: one replica in each process."""
 
 import contextlib
-import itertools
 import math
 import operator
 import sys
@@ -12,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._utils import _flatten_dense_tensors
 
-from xbackend._backends.torch_backend import arrays, models, multi_tensor
+from xbackend._backends.torch_backend import arrays, gradients, models, multi_tensor
 from xbackend._backends.torch_backend.inventory import Inventory
 from xbackend._backends.torch_backend.reducer import Reducer
 from xbackend._core.devices import Device
@@ -22,10 +20,7 @@ from xbackend._core.protocols.distributed import Communicator
 from xbackend._core.protocols.training import UPDATE, Report
 from xbackend.errors import ArgumentError
 
-# Mapping these over the parameters is several times quicker than a comprehension.
-_GRAD, _VERSION, _DTYPE = map(operator.attrgetter, ("grad", "_version", "dtype"))
-_IS_SPARSE = operator.attrgetter("is_sparse")
-_SMALL, _LARGE = 2**12, 2**18
+_VERSION = operator.attrgetter("_version")
 
 
 def _without_parallel_wrappers(model: nn.Module) -> nn.Module:
@@ -51,29 +46,6 @@ def _refuse_sharded(model: nn.Module) -> None:
             "and the Updater keeps a whole model on each device. Pass the model unsharded, with a "
             "ZeroRedundancyOptimizer if memory is short; or use ctc_loss in a loop of your own."
         )
-
-
-def _norms(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-    """For each dtype, a vector of the norms of its gradients."""
-    if any(map(_IS_SPARSE, gradients)):
-        gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    dtypes, vectors = set(map(_DTYPE, gradients)), []
-    for dtype in sorted(dtypes, key=str):
-        group = gradients if len(dtypes) == 1 else [g for g in gradients if g.dtype == dtype]
-        if group[0].is_cpu:
-            # There each tensor costs a call, so the small ones are joined. The norm of a very
-            # large one is taken in parts, which round less.
-            small = [each for each in group if each.numel() <= _SMALL]
-            large = (each.flatten().split(_LARGE) for each in group if each.numel() > _SMALL)
-            group = [] if len(small) == len(group) else list(itertools.chain.from_iterable(large))
-            group += [_flatten_dense_tensors(small)] if small else []
-        wide = torch.promote_types(dtype, torch.float32)
-        vectors.append(torch.stack(torch._foreach_norm(group, 2, dtype=wide)))
-    return vectors
-
-
-def _gradients(parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
-    return [each for each in map(_GRAD, parameters) if each is not None]
 
 
 def _seed(like: torch.Tensor, factor: Any) -> torch.Tensor:
@@ -108,7 +80,6 @@ class TorchEngine:
         self._inventory = Inventory(self.replicas[0])
         self._reducer: Reducer | None = None
         self._prepared_for: tuple[object, object] = None, None
-        self._buckets: list[torch.Tensor] = []
         self._is_evaluating = False
 
     @property
@@ -131,17 +102,22 @@ class TorchEngine:
     def normalization_buffers(self) -> set[str]:
         return self._inventory.normalization_buffers()
 
-    def stamp(self) -> object:
+    def _shared_buffers(self, ignored: Collection[str]) -> list[Any]:
+        return [each for name, each in self.buffers(0).items() if name not in ignored]
+
+    def stamp(self, ignored: Collection[str]) -> object:
         parameters = self._inventory.parameters
-        buffers = multi_tensor.versions(list(self._inventory.buffers().values()))
         return (
             list(map(_VERSION, parameters)),
             list(map(torch.Tensor.data_ptr, parameters)),
-            buffers,
+            multi_tensor.versions(self._shared_buffers(ignored)),
         )
 
+    def edits(self, stamp: object, ignored: Collection[str]) -> list[Any]:
+        return [False, 0] if self.stamp(ignored) == stamp else [True, self.digest(ignored)]
+
     def digest(self, ignored: Collection[str]) -> int:
-        buffers = (each for name, each in self.buffers(0).items() if name not in ignored)
+        buffers = self._shared_buffers(ignored)
         tensors = [each for each in (*self._inventory.parameters, *buffers) if each is not None]
         # Integer sums of the bits do not depend on the order of addition.
         sums = [
@@ -166,9 +142,10 @@ class TorchEngine:
     def clear_gradients(self, stepped: Collection[int]) -> None:
         if self._prepared_for[0] is not self._inventory or self._prepared_for[1] is not stepped:
             self._prepare(stepped)
+        self._gradients: list[torch.Tensor] = []  # These are of the stepped parameters.
         for parameter in self._inventory.parameters:
             parameter.grad = None
-        self._after_backward: object = self._gradient_stamp(is_clear=True)
+        self._after_backward: list[int] = []
         if self._reducer is not None:
             self._versions = list(map(_VERSION, self.trained.values()))
 
@@ -183,9 +160,8 @@ class TorchEngine:
                 modes.enter_context(self._reducer.visible_to_the_compiler())
             yield self._model
 
-    def _gradient_stamp(self, *, is_clear: bool = False) -> object:
-        gradients = [] if is_clear else _gradients(list(self.trained.values()))
-        return list(map(_VERSION, gradients))
+    def _gradient_stamp(self) -> list[int]:
+        return list(map(_VERSION, gradients.of(self.trained.values())))
 
     def has_stray_gradient(self, replica: int) -> bool:
         return self._gradient_stamp() != self._after_backward
@@ -202,7 +178,9 @@ class TorchEngine:
 
     def end_backward(self) -> None:
         """With no other rank to wait for, the norm can be fetched together with the losses."""
-        self._norms = [] if self._reducer else _norms(_gradients(self._stepped))
+        if self._reducer is None:
+            self._gradients = gradients.of(self._stepped)
+        self._norms = gradients.norms(self._gradients)
 
     def fetch(self, values: Sequence[Any]) -> list[list[float]]:
         fetched = multi_tensor.fetch([*values, *self._norms])
@@ -212,8 +190,9 @@ class TorchEngine:
     def unused(self) -> int:
         if self._reducer is not None:
             return self._reducer.unused()
-        gradients = enumerate(map(_GRAD, self.trained.values()))
-        return sum(1 << index for index, each in gradients if each is None)
+        if len(self._gradients) == len(self.trained):
+            return 0
+        return sum(1 << at for at, each in enumerate(self.trained.values()) if each.grad is None)
 
     def exchange(self, report: Report) -> tuple[list[Report], float]:
         if self._reducer is None:
@@ -221,10 +200,10 @@ class TorchEngine:
         self._warn_of_writes()
         with self._communicator.waiting(UPDATE):
             self._reducer.finish(report)
-            # A few buckets are quicker to scale than all their views. They are not measured,
-            # because their layout changes, and a resumed run would round its norm differently.
-            self._buckets = [] if self._not_stepped else self._reducer.buckets()
-            reports, norms = self._reducer.receive(_norms(_gradients(self._stepped)))
+            # The buckets' norm would be quicker, but their layout changes after the first step,
+            # so a resumed run would round it differently.
+            self._gradients = gradients.of(self._stepped)
+            reports, norms = self._reducer.receive(gradients.norms(self._gradients))
         # DDP has divided the sum by the number of ranks.
         norm = math.hypot(*norms) * self._communicator.size
         return reports or self._communicator.gather(report, UPDATE), norm
@@ -242,21 +221,22 @@ class TorchEngine:
                 )
 
     def finish_gradients(self, unused: int, factor: float, clip: float) -> None:
+        stepped, self._gradients = self._gradients, []
+        if self._reducer is not None and not self._not_stepped:
+            stepped = self._reducer.buckets() or stepped  # They are fewer than their views.
+        factor *= self._communicator.size
+        gradients.scale(stepped, factor * clip)
+        gradients.scale(gradients.of(self._not_stepped), factor)
         if unused:
             for index, parameter in enumerate(self.trained.values()):
                 if unused >> index & 1:
                     parameter.grad = None
-        factor *= self._communicator.size
-        if factor * clip != 1 and (gradients := self._buckets or _gradients(self._stepped)):
-            torch._foreach_mul_(gradients, factor * clip)
-        if factor != 1 and (gradients := _gradients(self._not_stepped)):
-            torch._foreach_mul_(gradients, factor)
 
     def abandon(self) -> None:
         """DDP cannot start a step while one is unfinished, so the next step makes a new one."""
         if self._reducer is not None:
             self._reducer.close()
-        self._reducer, self._prepared_for, self._buckets = None, (None, None), []
+        self._reducer, self._prepared_for, self._gradients = None, (None, None), []
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -43,11 +43,13 @@ class Inventory:
         self.trained = {name: each for name, each in first_names.values() if each.requires_grad}
         # Views of a dict follow it. A scripted module has no real dicts, and cannot change.
         plain = [each for each in layers if not isinstance(each, torch.jit.ScriptModule)]
-        self._views = [
+        views = [
             view
             for each in plain
             for view in (each._modules.values(), each._parameters.values(), each._buffers.keys())
         ]
+        # Most are empty, and it is quicker to see that they still are than to walk them.
+        self._views, self._empty = list(filter(None, views)), [each for each in views if not each]
         self._members = list(itertools.chain.from_iterable(self._views))
         self._flags = list(map(_REQUIRES_GRAD, self.parameters))
 
@@ -55,6 +57,7 @@ class Inventory:
         members = list(itertools.chain.from_iterable(self._views))
         return (
             len(members) == len(self._members)
+            and not any(self._empty)
             and all(map(operator.is_, members, self._members))
             and self._flags == list(map(_REQUIRES_GRAD, self.parameters))
             and all(isinstance(each, _LAZY) for each in self._lazy)

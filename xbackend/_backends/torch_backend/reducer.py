@@ -135,6 +135,7 @@ class Reducer:
         ]
         self._mailbox = _Mailbox(communicator, self._trained[0].device)
         self._is_started = False
+        self._buckets: list[torch.Tensor] = []
         with communicator.waiting(UPDATE, final=False):
             self._ddp = nn.parallel.DistributedDataParallel(
                 _Parameters([self._mailbox.parameter, *self._trained], self._sparse),
@@ -189,12 +190,14 @@ class Reducer:
         self._is_started = False
 
     def buckets(self) -> list[torch.Tensor]:
-        """After `finish`: the flat tensors that hold the gradients, if all of them are in one."""
-        if self._sparse:
-            return []
-        bases = list(map(_BUCKET, self._trained))
-        distinct = dict(zip(map(id, bases), bases, strict=True))
-        return [] if id(None) in distinct else list(distinct.values())
+        """After `finish`: flat tensors that hold every gradient, or none while that is not so.
+
+        DDP lays them out for good in its second step.
+        """
+        if not self._buckets and self._ddp._has_rebuilt_buckets and not self._sparse:
+            bases = {id(each): each for each in map(_BUCKET, self._trained)}
+            self._buckets = [] if id(None) in bases else list(bases.values())
+        return self._buckets
 
     def receive(self, vectors: list[torch.Tensor]) -> tuple[list[Any], list[float]]:
         """The reports, unless one was too long, and the numbers in `vectors`, with one wait."""

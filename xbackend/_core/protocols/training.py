@@ -52,11 +52,14 @@ class Engine(Protocol):
     def normalization_buffers(self) -> set[str]:
         """The buffers that belong to the framework's normalisation layers."""
 
-    def stamp(self) -> object:
-        """A cheap value that changes when a parameter or buffer is written."""
+    def stamp(self, ignored: Collection[str]) -> Any:
+        """A record of the parameters and buffers as they are, for `edits`. It does not wait."""
 
-    def digest(self, ignored: Collection[str]) -> int:
-        """Equal on ranks whose parameters and buffers are equal, the `ignored` buffers aside."""
+    def edits(self, stamp: Any, ignored: Collection[str]) -> list[Any]:
+        """For `fetch`: whether anything has been written since `stamp`, and if so the `digest`."""
+
+    def digest(self, ignored: Collection[str]) -> Any:
+        """For `fetch`: equal where the parameters and buffers are, the `ignored` buffers aside."""
 
     def clear_gradients(self, stepped: Collection[int]) -> None:
         """`stepped` holds the `id` of each parameter that an optimizer steps."""
@@ -113,7 +116,7 @@ class MultiTensor(Protocol):
         """A copy of an input array. Anything else is returned as it is."""
 
     def fetch(self, values: Sequence[Any]) -> list[list[float]]:
-        """The numbers in each array or number, with one wait for each device."""
+        """The numbers in each array or number, with one wait."""
 
     def pack(self, values: Sequence[Any], device: Device) -> Array:
         """A new float64 vector of all the values. Neighbours of one dtype are copied together."""
