@@ -262,6 +262,14 @@ def refusals(world, path):
     )
     with pytest.raises(xb.XBackendError, match=r"weight is dense.*sparse=False"):
         tied.update([0, 1])
+    looked_up = toys.updater(
+        world,
+        loss_fn=lambda model, ids: torch.embedding(model.weight, ids, sparse=True).mean(),
+        collate=np.array,
+        made=torch.nn.Embedding(4, 2),
+    )
+    with pytest.raises(xb.XBackendError, match=r"weight is sparse.*sparse=False"):
+        looked_up.update([0, 1])
     first, second = (
         torch_updater(lambda m, o: ZeroRedundancyOptimizer(m.parameters(), o.Adam, lr=0.01))
         for _ in range(2)

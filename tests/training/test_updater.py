@@ -250,6 +250,47 @@ def test_sparse_gradients_checkpointing_and_wrappers(open_job, kind):
         toys.assert_same(state, expected, 1e-12)
 
 
+def fickle_graph(world, accum_grad):
+    """A layer is skipped, or is reached and gets no gradient, as each example says."""
+    import torch
+
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, bias, is_open):
+            context.is_open = is_open
+            return x + bias
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient, gradient.sum(0) if context.is_open else None, None
+
+    def loss_fn(model, share):
+        total = 0
+        for kind in share:
+            hidden = model[0](torch.ones(1, 2, dtype=torch.float64))
+            if kind != "skipped":
+                hidden = Gate.apply(hidden @ model[1].weight, model[1].bias, kind == "open")
+            total = total + hidden.square().mean()
+        return total / len(share)
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).double()
+    optimizer = xb.make_optimizer(model, "adamw", lr=0.1)
+    updater = xb.Updater(model, optimizer, loss_fn, world=world)
+    kinds = ["open", "shut", "skipped"]
+    pairs = [["open", "open"]] * 4 + [[a, b] for a in kinds for b in kinds] + [["shut"], ["open"]]
+    list(updater.run(pairs + pairs[::-1], accum_grad=accum_grad))
+    return toys.state(model)
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("accum_grad", [1, 2])
+def test_parameters_that_begin_to_go_without_a_gradient(open_job, accum_grad):
+    expected = fickle_graph(toys.alone("pytorch"), accum_grad)
+    for state in open_job("pytorch", 2)(fickle_graph, accum_grad):
+        toys.assert_same(state, expected, 1e-12)
+
+
 def count_collectives(world, kinds, stat):
     import torch
 

@@ -169,10 +169,12 @@ class TorchEngine:
     def backward(
         self, replica: int, terms: Sequence[tuple[torch.Tensor, Any]], *, last: bool
     ) -> None:
+        terms = [term for term in terms if term[0].requires_grad]
+        roots, seeds = [each for each, _ in terms], [_seed(*term) for term in terms]
         if last and self._reducer is not None:
-            self._reducer.start()
-        if terms := [term for term in terms if term[0].requires_grad]:
-            torch.autograd.backward([each for each, _ in terms], [_seed(*term) for term in terms])
+            self._reducer.backward(roots, seeds)
+        elif roots:
+            torch.autograd.backward(roots, seeds)
         if not last:
             self._after_backward = self._gradient_stamp()
 
@@ -180,6 +182,8 @@ class TorchEngine:
         """With no other rank to wait for, the norm can be fetched together with the losses."""
         if self._reducer is None:
             self._gradients = gradients.of(self._stepped)
+        else:
+            self._reducer.end_backward()
         self._norms = gradients.norms(self._gradients)
 
     def fetch(self, values: Sequence[Any]) -> list[list[float]]:
@@ -189,7 +193,7 @@ class TorchEngine:
 
     def unused(self) -> int:
         if self._reducer is not None:
-            return self._reducer.unused()
+            return self._reducer.unused
         if len(self._gradients) == len(self.trained):
             return 0
         return sum(1 << at for at, each in enumerate(self.trained.values()) if each.grad is None)

@@ -9,7 +9,7 @@ from torch._utils import _flatten_dense_tensors
 
 # Mapping these over the tensors is several times quicker than a comprehension.
 _GRAD, _DTYPE, _IS_SPARSE = map(operator.attrgetter, ("grad", "dtype", "is_sparse"))
-_SMALL, _LARGE = 2**12, 2**18
+_SMALL, _LARGE = 2**10, 2**18
 
 
 def of(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:

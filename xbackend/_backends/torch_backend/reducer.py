@@ -1,6 +1,5 @@
 """DistributedDataParallel, for steps that may leave out any parameter or have no data at all."""
 
-import functools
 import operator
 import pickle
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from xbackend._backends.torch_backend import arrays, distributed, loaders
+from xbackend._backends.torch_backend.arrivals import Arrivals
 from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.distributed import Communicator
 from xbackend._core.protocols.training import UPDATE
@@ -80,29 +80,6 @@ class _Mailbox:
         return [row.tobytes()[2 : 2 + length] for row, length in zip(rows, lengths, strict=True)]
 
 
-class _Arrivals:
-    """Notes which parameters backward reaches. It is apart from the Reducer, since a node of the
-    graph must hold nothing that holds the node.
-    """
-
-    def __init__(self, names: Sequence[str], sparse: Sequence[bool]) -> None:
-        self._names, self._sparse = names, sparse
-        self.reached: set[int] = set()  # These are from the last backward pass.
-        self.used: set[int] = set()  # These got a gradient in any pass of the step.
-
-    def note(self, index: int, gradients: tuple[Any]) -> None:
-        self.reached.add(index)
-        if gradients[0] is not None:
-            self.used.add(index)
-            if gradients[0].is_sparse != self._sparse[index]:
-                raise ArgumentError(
-                    f"The gradient of {self._names[index]} is "
-                    f"{'dense' if self._sparse[index] else 'sparse'}, and the ranks can sum a "
-                    "sparse one only for an Embedding(sparse=True) whose weight nothing else uses. "
-                    "Use sparse=False."
-                )
-
-
 class Reducer:
     """Averages the gradients of `trained` over the ranks, overlapped with the last backward.
 
@@ -125,16 +102,12 @@ class Reducer:
             raise ArgumentError(
                 "NCCL cannot sum the sparse gradient of an embedding. Make it with sparse=False."
             )
-        sparse = {id(layer.weight) for layer in self._sparse}
-        self._arrivals = _Arrivals(list(trained), [id(each) in sparse for each in self._trained])
-        # Hooks on the graph's nodes leave nothing on the user's parameters.
-        self._nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in self._trained]
-        self._hooks = [
-            node.register_prehook(functools.partial(self._arrivals.note, index))
-            for index, node in enumerate(self._nodes)
-        ]
+        self._names, self._arrivals = list(trained), Arrivals(self._trained)
         self._mailbox = _Mailbox(communicator, self._trained[0].device)
-        self._is_started = False
+        self._missed: list[int] | None = None  # It is None until the last backward pass.
+        self.unused = (
+            0  # This has a bit for each parameter that no pass of the step gave a gradient.
+        )
         self._buckets: list[torch.Tensor] = []
         with communicator.waiting(UPDATE, final=False):
             self._ddp = nn.parallel.DistributedDataParallel(
@@ -148,46 +121,62 @@ class Reducer:
         return list(map(id, trained)) == list(map(id, self._trained))
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._arrivals.close()
 
     def visible_to_the_compiler(self) -> AbstractContextManager[None]:
         """`torch.compile` then splits its graph at the buckets, so that they overlap with it."""
         return self._ddp._inside_ddp_forward()
 
-    def start(self) -> None:
-        """Make the next backward pass reduce the gradients. Earlier ones only accumulate."""
+    def backward(self, roots: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]) -> None:
+        """The step's last backward pass, which reduces the gradients. Others only accumulate."""
         # The second time, DDP broadcasts the final order of its buckets here.
-        with self._communicator.waiting(UPDATE, final=False):
-            self._expect_backward()
-
-    def _expect_backward(self) -> None:
-        with torch.enable_grad():
+        with self._communicator.waiting(UPDATE, final=False), torch.enable_grad():
             self._ddp()
-        for layer in self._sparse:
-            if layer.weight.grad is None:
-                layer.weight.grad = _empty_rows(layer.weight)
-        self._arrivals.reached.clear()
-        self._is_started = True
+        # DDP needs a sparse gradient even where there is none.
+        empty = {id(each.weight): each.weight for each in self._sparse if each.weight.grad is None}
+        for weight in empty.values():
+            weight.grad = _empty_rows(weight)
+        self._arrivals.before_backward()
+        if roots:
+            self._run_backward(roots, seeds)
+        unchanged, self._missed = self._arrivals.after_backward(roots)
+        self.unused = sum(
+            1 << index
+            for index in unchanged
+            if self._trained[index].grad is None or id(self._trained[index]) in empty
+        )
 
-    def unused(self) -> int:
-        used, count = self._arrivals.used, len(self._trained)
-        return 0 if len(used) == count else sum(1 << at for at in range(count) if at not in used)
+    def _run_backward(self, roots: Sequence[torch.Tensor], seeds: Sequence[Any]) -> None:
+        try:
+            torch.autograd.backward(roots, seeds)
+        except RuntimeError:
+            self._check_layouts()
+            raise
+
+    def _check_layouts(self) -> None:
+        sparse = {id(layer.weight) for layer in self._sparse}
+        for name, parameter in zip(self._names, self._trained, strict=True):
+            if parameter.grad is not None and parameter.grad.is_sparse != (id(parameter) in sparse):
+                raise ArgumentError(
+                    f"The gradient of {name} is {'dense' if id(parameter) in sparse else 'sparse'}"
+                    ", and the ranks can sum a sparse one only for an Embedding(sparse=True) whose "
+                    "weight nothing else uses. Use sparse=False."
+                )
+
+    def end_backward(self) -> None:
+        """A rank whose last share was skipped, or that had none, still takes part."""
+        if self._missed is None:
+            self.backward([], [])
 
     def finish(self, report: Any) -> None:
         """Send the rest of the gradients, and the report with them."""
-        if not self._is_started:
-            self._expect_backward()
-        reached = self._arrivals.reached
-        roots, gradients = [self._mailbox.parameter], [self._mailbox.gradient(pickle.dumps(report))]
-        if len(reached) < len(self._trained):
-            missed = (each for index, each in enumerate(self._trained) if index not in reached)
+        roots, seeds = [self._mailbox.parameter], [self._mailbox.gradient(pickle.dumps(report))]
+        if self._missed:
             with torch.enable_grad():
-                roots.append(_NoGradient.apply(*missed))
-            gradients.append(None)
-        torch.autograd.backward(roots, gradients)
-        self._arrivals.used.clear()
-        self._is_started = False
+                roots.append(_NoGradient.apply(*(self._trained[at] for at in self._missed)))
+            seeds.append(None)
+        self._missed = None
+        self._run_backward(roots, seeds)
 
     def buckets(self) -> list[torch.Tensor]:
         """After `finish`: flat tensors that hold every gradient, or none while that is not so.
