@@ -9,7 +9,6 @@ They take steps in turn, so that a slow spell of the machine falls on both.
 import argparse
 import functools
 import os
-import statistics
 import sys
 import time
 from importlib.util import find_spec
@@ -185,11 +184,13 @@ def option_costs(world, rounds):
 
 
 def bookkeeping(world, rounds):
-    """The CPU time of a step outside the user's code, backward and the optimizer, in ms."""
+    """A step's CPU time in ms outside the model, backward and the optimizer, on 256 tensors.
+
+    A bare loop spends some there too, since it must free the graph and the last gradients.
+    """
     import torch
 
-    model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(128))
-    optimizer, outside = torch.optim.SGD(model.parameters(), lr=0.0), []
+    outside = []
 
     def timed(function):
         def call(*args, **kwargs):
@@ -200,17 +201,30 @@ def bookkeeping(world, rounds):
 
         return call
 
+    @timed
     def loss_fn(model, x):
         return functools.reduce(lambda hidden, layer: layer(hidden), model, x).mean()
 
-    optimizer.step = timed(optimizer.step)
-    updater = xb.Updater(model, optimizer, timed(loss_fn), world=world, collate=np.stack)
+    def trainable():
+        model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(128))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        optimizer.step = timed(optimizer.step)
+        return model, optimizer
+
+    def bare_step(batch):
+        optimizer.zero_grad()
+        loss_fn(model, torch.from_numpy(np.stack(batch))).backward()
+        optimizer.step()
+
+    model, optimizer = trainable()
+    updater = xb.Updater(*trainable(), loss_fn, world=world, collate=np.stack)
     with mock.patch("torch.autograd.backward", timed(torch.autograd.backward)):
-        for _ in range(WARM_UP + rounds):
+        for step in [bare_step, updater.update] * (WARM_UP + rounds):
             outside.append(-time.thread_time())
-            updater.update(list(np.ones((4, 4), "f")))
+            step(list(np.ones((4, 4), "f")))
             outside[-1] += time.thread_time()
-    return f"{1e3 * statistics.median(outside[WARM_UP:]):.2f}"
+    bare, own = 1e3 * np.median(np.reshape(outside, (-1, 2))[WARM_UP:], axis=0)
+    return f"{bare:.2f} | {own:.2f} | {own - bare:.2f}"
 
 
 def slow_collate(share):
@@ -270,7 +284,7 @@ def main():
         print_table(["step (ms)", *OPTIONS], [(*job, option_costs, args.rounds) for job in jobs])
     if "bookkeeping" in parts and "pytorch" in backends:
         rows = [("pytorch", devices, bookkeeping, args.rounds) for devices in args.devices]
-        print_table(["bookkeeping for 256 tensors (ms)"], rows)
+        print_table(["bare loop (ms)", "Updater (ms)", "bookkeeping (ms)"], rows)
     for backend in backends if "workers" in parts else ():
         print(f"{backend}, a step with four workers: {with_workers(backend):.3f} s")
     for backend in backends if args.memory_steps else ():
