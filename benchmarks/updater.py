@@ -76,6 +76,20 @@ def deep_model(backend):
     return model
 
 
+def recurrent_model(backend):
+    """On a GPU, cuDNN rebuilds this one's dropout state whenever the Updater seeds a pass."""
+    from torch import nn
+
+    class Recurrent(nn.Module):
+        def forward(self, x, lengths):
+            return self.last(self.lstm(x)[0]), lengths
+
+    model = Recurrent()
+    model.lstm = nn.LSTM(BINS, WIDTH, num_layers=2, dropout=0.1, batch_first=True)
+    model.last = nn.Linear(WIDTH, CLASSES)
+    return model
+
+
 def make_batch(size, frames, labels):
     generator = np.random.default_rng(0)
     return [
@@ -84,7 +98,11 @@ def make_batch(size, frames, labels):
     ]
 
 
-MODELS = {"example": (example_model, (16, 150, 15)), "300 tensors": (deep_model, (4, 40, 5))}
+MODELS = {
+    "example": (example_model, (16, 150, 15)),
+    "300 tensors": (deep_model, (4, 40, 5)),
+    "LSTM": (recurrent_model, (16, 150, 15)),
+}
 
 
 def collate(share):
@@ -278,7 +296,12 @@ def main():
     parts = args.only or (parts if "cpu" in args.devices[0] else ["steps"])
     jobs = [(backend, devices) for backend in backends for devices in args.devices]
     if "steps" in parts:
-        rows = [(*job, against_the_peer, name, args.rounds) for job in jobs for name in args.models]
+        rows = [
+            (backend, devices, against_the_peer, name, args.rounds)
+            for backend, devices in jobs
+            for name in args.models
+            if name != "LSTM" or (backend == "pytorch" and "cuda" in devices)
+        ]
         print_table(["model", "peer (ms)", "Updater (ms)", "overhead"], rows)
     if "options" in parts:
         print_table(["step (ms)", *OPTIONS], [(*job, option_costs, args.rounds) for job in jobs])
