@@ -99,6 +99,8 @@ EXCEPTIONS = {
     "StateError": [ValueError],
     "CheckpointError": [ValueError, OSError],
     "CheckpointMissingError": [ValueError, FileNotFoundError],
+    "LanguageModelError": [ValueError, OSError],
+    "LanguageModelMissingError": [ValueError, FileNotFoundError],
     "TooLargeError": [MemoryError],
     "KernelError": [RuntimeError],
     "TrainingError": [RuntimeError],

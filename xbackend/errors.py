@@ -37,6 +37,14 @@ class CheckpointMissingError(CheckpointError, FileNotFoundError):
     """There is no file at a checkpoint's path."""
 
 
+class LanguageModelError(XBackendError, ValueError, OSError):
+    """A language model's file cannot be read, or is no whole ARPA file."""
+
+
+class LanguageModelMissingError(LanguageModelError, FileNotFoundError):
+    """There is no file at a language model's path."""
+
+
 class TooLargeError(XBackendError, MemoryError):
     """A problem needs more memory than there is."""
 
