@@ -1,0 +1,1 @@
+"""Word n-gram language models, read from ARPA files."""
