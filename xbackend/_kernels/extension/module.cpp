@@ -7,12 +7,14 @@ namespace xb {
 
 extern PyMethodDef loss_methods[];
 extern PyMethodDef alignment_methods[];
+extern PyMethodDef ngram_methods[];
 
 namespace {
 
 PyMethodDef* const kOperations[] = {
     loss_methods,
     alignment_methods,
+    ngram_methods,
 };
 
 PyObject* read_variable(PyObject* arguments) {
