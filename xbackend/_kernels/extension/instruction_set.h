@@ -39,6 +39,7 @@ namespace {
 #include "_kernels/loss/sweep.h"
 #include "_kernels/loss/loss.h"
 #include "_kernels/alignment/viterbi.h"
+#include "_kernels/beam_search/frames.h"
 
 template <class R>
 void scale(char* frame, int classes, double factor) {
@@ -64,7 +65,8 @@ constexpr Kernels kKernels = {
     {loss_kernel<Loss<ScaledLattice<R>, Emissions<R>>>(0), kWideLoss<R, 1>, kWideLoss<R, 3>,
      kWideLoss<R, 4>, kWideLoss<R, 8>, kWideLoss<R, Digits::kMost>},
     {kAlign<R, 0>, kAlign<R, 4>, kAlign<R, Digits::kMost - 1>},
-    scale<R>};
+    scale<R>,
+    kFrameKernel<R>};
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 // What the scheduler and the kernels of each instruction set know of each other.
 #pragma once
 
+#include "_kernels/beam_search/frame_kernel.h"
 #include "_native/cpu/digits.h"
 #include "_native/cpu/workspace.h"
 
@@ -46,6 +47,7 @@ struct Kernels {
   LossKernel loss[6];  // by rising `digits`
   AlignKernel align[3];
   void (*scale)(char* frame, int classes, double factor);
+  FrameKernel frame;
 };
 
 struct InstructionSet {

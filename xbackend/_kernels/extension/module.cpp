@@ -7,6 +7,7 @@ namespace xb {
 
 extern PyMethodDef loss_methods[];
 extern PyMethodDef alignment_methods[];
+extern PyMethodDef beam_search_methods[];
 extern PyMethodDef ngram_methods[];
 
 namespace {
@@ -14,6 +15,7 @@ namespace {
 PyMethodDef* const kOperations[] = {
     loss_methods,
     alignment_methods,
+    beam_search_methods,
     ngram_methods,
 };
 
