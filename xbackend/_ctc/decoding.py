@@ -21,15 +21,15 @@ def best_classes(logits: Array) -> tuple[HostArray, HostArray]:
         return cupy_arrays.to_numpy(classes), cupy_arrays.to_numpy(peaks)
 
 
-def check_peaks(utterance: int, peaks: HostArray) -> None:
+def check_peaks(utterance: int, peaks: HostArray, first_frame: int = 0) -> None:
     """Refuse an utterance with a frame whose softmax is undefined, given each frame's maximum."""
     finite = np.isfinite(peaks)
     if not finite.all():
         frame = finite.argmin()
         raise ArgumentError(
-            f"Frame {frame} of utterance {utterance} has no best class: its largest logit is "
-            f"{peaks[frame]}. If that frame is padding, pass input_lengths; otherwise the model "
-            "has diverged or its input is not finite."
+            f"Frame {first_frame + frame} of utterance {utterance} has no best class: its largest "
+            f"logit is {peaks[frame]}. If that frame is padding, pass input_lengths; otherwise the "
+            "model has diverged or its input is not finite."
         )
 
 

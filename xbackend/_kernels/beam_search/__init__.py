@@ -1,0 +1,1 @@
+"""CTC prefix beam search, with a language model and hot words."""

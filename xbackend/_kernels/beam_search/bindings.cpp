@@ -1,0 +1,271 @@
+// The beam search's Python functions.
+#include "_kernels/ngram/bindings.h"
+
+#include <atomic>
+#include <mutex>
+#include <numeric>
+
+#include "search.h"
+#include "word_scorer.h"
+
+namespace xb {
+namespace {
+
+// It never changes, so threads may share it.
+struct Decoder {
+  static constexpr char kName[] = "xbackend.Decoder";
+
+  int beam;
+  double prune;
+  std::unique_ptr<const WordScorer> words;
+
+  SearchOptions options(int blank, ptrdiff_t classes) const {
+    require(blank >= 0 && blank < classes && classes <= 1 << 29, "blank is out of range");
+    require(!words || words->classes() == classes, "there must be a token for each class");
+    return {beam, blank, int(classes), prune, words.get()};
+  }
+};
+
+struct Stream {
+  static constexpr char kName[] = "xbackend.Stream";
+
+  std::shared_ptr<const Decoder> decoder;
+  int classes;
+  std::mutex mutex;                // taken only without the GIL
+  std::unique_ptr<Search> search;  // null once it has run out of memory
+  int64_t frame_count = 0;
+
+  template <class Work>
+  auto locked(Work work) {
+    const WithoutGil released;
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (!search) throw std::bad_alloc();
+    try {
+      return work();
+    } catch (const std::bad_alloc&) {
+      search.reset();
+      throw;
+    }
+  }
+};
+
+template <class T>
+PyObject* wrap(std::shared_ptr<T> object) {
+  using Owner = std::shared_ptr<T>;
+  auto owner = std::make_unique<Owner>(std::move(object));
+  PyObject* const capsule = PyCapsule_New(owner.get(), T::kName, [](PyObject* dying) {
+    delete static_cast<Owner*>(PyCapsule_GetPointer(dying, T::kName));
+  });
+  if (capsule) owner.release();
+  return capsule;
+}
+
+template <class T>
+const std::shared_ptr<T>& unwrap(PyObject* capsule) {
+  require(PyCapsule_IsValid(capsule, T::kName), "the handle is of the wrong kind");
+  return *static_cast<std::shared_ptr<T>*>(PyCapsule_GetPointer(capsule, T::kName));
+}
+
+std::vector<std::string> read_texts(PyObject* tuple) {
+  require(PyTuple_Check(tuple), "texts must come in a tuple");
+  std::vector<std::string> texts(PyTuple_Size(tuple));
+  for (size_t i = 0; i < texts.size(); ++i) {
+    PyObject* const text = PyTuple_GetItem(tuple, i);
+    require(PyBytes_Check(text), "a text must be bytes");
+    texts[i].assign(PyBytes_AsString(text), PyBytes_Size(text));
+  }
+  return texts;
+}
+
+// A list of make(index), or null if one of them is.
+template <class Make>
+PyObject* list_of(size_t count, Make make) {
+  PyObject* list = PyList_New(count);
+  for (size_t i = 0; list && i < count; ++i) {
+    PyObject* const item = make(i);
+    if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
+  }
+  return list;
+}
+
+// cpu.py has the layout.
+PyObject* packed(const std::vector<Span>& spans) {
+  static_assert(sizeof(Span) == 24 && offsetof(Span, label) == 8);
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(spans.data()),
+                                   spans.size() * sizeof(Span));
+}
+
+PyObject* make_decoder(PyObject* arguments) {
+  auto decoder = std::make_shared<Decoder>();
+  PyObject *spellings_object, *model_object, *phrases_object;
+  WordWeights weights;
+  if (!PyArg_ParseTuple(arguments, "idOOOddd", &decoder->beam, &decoder->prune, &spellings_object,
+                        &model_object, &phrases_object, &weights.lm_weight, &weights.word_bonus,
+                        &weights.hotword_bonus)) {
+    return nullptr;
+  }
+  require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam && decoder->prune >= 0,
+          "beam or prune is out of range");
+  for (const double weight : {weights.lm_weight, weights.word_bonus, weights.hotword_bonus}) {
+    require(std::abs(weight) < 1e30, "a weight is out of range");
+  }
+  auto model = model_object == Py_None ? nullptr : ngram::model_of(model_object);
+  const std::vector<std::string> phrases = read_texts(phrases_object);
+  if (model || !phrases.empty()) {
+    std::vector<std::string> spellings = read_texts(spellings_object);
+    const WithoutGil released;
+    decoder->words = std::make_unique<WordScorer>(std::move(spellings), model, phrases, weights);
+  }
+  return wrap<const Decoder>(std::move(decoder));
+}
+
+PyObject* share_spelled(PyObject* arguments) {
+  PyObject *spellings, *model;
+  if (!PyArg_ParseTuple(arguments, "OO", &spellings, &model)) return nullptr;
+  return PyFloat_FromDouble(spellable_share(read_texts(spellings), *ngram::model_of(model)));
+}
+
+PyObject* can_spell(PyObject* arguments) {
+  PyObject *spellings, *phrases_object;
+  if (!PyArg_ParseTuple(arguments, "OO", &spellings, &phrases_object)) return nullptr;
+  Speller speller(read_texts(spellings));
+  const std::vector<std::string> phrases = read_texts(phrases_object);
+  std::vector<char> spelled(phrases.size(), true);
+  for (size_t i = 0; i < phrases.size(); ++i) {
+    for_each_word(phrases[i], [&](size_t start, size_t end) {
+      spelled[i] &= speller.can_spell(std::string_view(phrases[i]).substr(start, end - start));
+    });
+  }
+  return list_of(spelled.size(), [&](size_t i) { return PyBool_FromLong(spelled[i]); });
+}
+
+struct Result {
+  Found found;
+  std::vector<Span> spans;
+};
+
+// An utterance gets no results if one of its frames has no softmax.
+std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOptions& options,
+                                              const InstructionSet& kernels, int nbest) {
+  const std::vector<Utterance>& all = batch.utterances;
+  // The longest start first, so that the threads end together.
+  std::vector<size_t> order(all.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(),
+            [&](size_t a, size_t b) { return all[a].frames > all[b].frames; });
+  double nanoseconds = 0;
+  for (const Utterance& each : all) nanoseconds += each.frames * (each.classes + 20.0 * options.beam);
+  constexpr double kWorthAThread = 25000;
+  const int workers = int(std::clamp(nanoseconds / kWorthAThread, 1.0, 1.0 * batch.threads.count));
+
+  std::vector<std::vector<Result>> results(all.size());
+  std::vector<std::unique_ptr<Search>> searches(std::min<size_t>(workers, all.size()));
+  std::atomic<bool> out_of_memory{false};
+  run_tasks(batch.threads, workers, all.size(), [&](size_t rank, int worker) {
+    if (out_of_memory) return;
+    const Utterance& utterance = all[order[rank]];
+    try {
+      std::unique_ptr<Search>& search = searches[worker];
+      if (search) search->restart();
+      else search = Search::make(options, kernels);
+      const Frames frames = {utterance.logits, utterance.logits_stride, utterance.frames,
+                             batch.number_bytes == 4};
+      if (!search->advance(frames)) return;
+      for (const Found& found : search->best(nbest)) {
+        results[order[rank]].push_back({found, search->spans().read(found.spans)});
+      }
+    } catch (const std::exception&) {
+      out_of_memory = true;
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+  return results;
+}
+
+PyObject* beam_search(PyObject* arguments) {
+  Settings settings = {};
+  PyObject *handle, *logits_object, *frame_counts;
+  int blank, nbest;
+  if (!PyArg_ParseTuple(arguments, "sipOOOii", &settings.build, &settings.threads,
+                        &settings.shares_openmp, &handle, &logits_object, &frame_counts, &blank,
+                        &nbest)) {
+    return nullptr;
+  }
+  require(nbest >= 1, "nbest is out of range");
+  const Array logits(logits_object, "logits", 'f', 3);
+  const Batch batch = read_frames(settings, logits, frame_counts);
+  const SearchOptions options = unwrap<const Decoder>(handle)->options(blank, logits.size(2));
+  const InstructionSet& kernels = instruction_set(settings.build);
+  std::vector<std::vector<Result>> results;
+  {
+    const WithoutGil released;
+    results = search_batch(batch, options, kernels, nbest);
+  }
+  return list_of(results.size(), [&](size_t b) {
+    return list_of(results[b].size(), [&](size_t rank) {
+      const auto& [found, spans] = results[b][rank];
+      return Py_BuildValue("ddN", found.score, found.ctc_score, packed(spans));
+    });
+  });
+}
+
+PyObject* start_stream(PyObject* arguments) {
+  const char* build;
+  PyObject* handle;
+  int blank, classes;
+  if (!PyArg_ParseTuple(arguments, "sOii", &build, &handle, &blank, &classes)) return nullptr;
+  auto stream = std::make_shared<Stream>();
+  stream->decoder = unwrap<const Decoder>(handle);
+  stream->classes = classes;
+  stream->search = Search::make(stream->decoder->options(blank, classes), instruction_set(build));
+  return wrap(std::move(stream));
+}
+
+PyObject* feed_stream(PyObject* arguments) {
+  PyObject *handle, *logits_object;
+  int nbest;
+  if (!PyArg_ParseTuple(arguments, "OOi", &handle, &logits_object, &nbest)) return nullptr;
+  Stream& stream = *unwrap<Stream>(handle);
+  const Array logits(logits_object, "logits", 'f', 2);
+  const bool single = logits.item_bytes() == 4;
+  logits.expect(single ? 4 : 8, {logits.size(0), stream.classes});
+  require(nbest >= 1, "nbest is out of range");
+  const std::vector<Found> found = stream.locked([&] {
+    require(logits.size(0) < INT32_MAX - stream.frame_count, "the stream is too long");
+    stream.frame_count += logits.size(0);
+    const Frames frames = {logits.bytes(), logits.stride(0), int(logits.size(0)), single};
+    require(stream.search->advance(frames), "a frame has no softmax");
+    return stream.search->best(nbest);
+  });
+  return list_of(found.size(), [&](size_t rank) {
+    return Py_BuildValue("ddi", found[rank].score, found[rank].ctc_score, found[rank].spans);
+  });
+}
+
+PyObject* stream_spans(PyObject* arguments) {
+  PyObject* handle;
+  int number;
+  if (!PyArg_ParseTuple(arguments, "Oi", &handle, &number)) return nullptr;
+  Stream& stream = *unwrap<Stream>(handle);
+  return packed(stream.locked([&] {
+    require(stream.search->spans().is_kept(number), "there are no such spans");
+    return stream.search->spans().read(number);
+  }));
+}
+
+}  // namespace
+
+PyMethodDef beam_search_methods[] = {
+    {"make_decoder", raising<make_decoder>, METH_VARARGS, "A handle for the search's settings."},
+    {"share_spelled", raising<share_spelled>, METH_VARARGS,
+     "The share of a model's unigram probability that the tokens can spell."},
+    {"can_spell", raising<can_spell>, METH_VARARGS, "Whether the tokens can spell each phrase."},
+    {"beam_search", raising<beam_search>, METH_VARARGS,
+     "For each utterance, its best (score, ctc_score, spans)."},
+    {"start_stream", raising<start_stream>, METH_VARARGS, "A handle for a search in progress."},
+    {"feed_stream", raising<feed_stream>, METH_VARARGS,
+     "Advance, and give the best (score, ctc_score, number of the spans)."},
+    {"stream_spans", raising<stream_spans>, METH_VARARGS, "The spans that have this number."},
+    {}};
+
+}  // namespace xb

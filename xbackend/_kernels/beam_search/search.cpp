@@ -1,0 +1,504 @@
+// For a prefix y whose last label is c and whose parent is x, B(y) and L(y) are the probabilities
+// of its alignments so far that end in a blank and in c. A frame with probabilities p gives
+//
+//   B'(y) = (B(y) + L(y)) p(blank)
+//   L'(y) = (L(y) + f(y) (B(x) + L(x))) p(c),  less the term L(x) if x ends in c too,
+//
+// where the factor f(y) is what the language model and the hot words add for that label. The same
+// recursion with maxima in place of sums gives each prefix's best alignment.
+//
+// On each frame every prefix of the beam stays, with that update, and is extended by labels. The
+// `beam` best of all those survive. Bounds skip the extensions that could not be among them.
+#include "search.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "word_scorer.h"
+
+namespace xb {
+namespace {
+
+// Probabilities as they are, which needs no exp or log for a hypothesis. A prefix is lost when it
+// falls some 650 nats behind the best, or takes a float32 class that is 87 nats behind.
+struct Linear {
+  static constexpr bool kIsLog = false;
+  static constexpr double kZero = 0, kOne = 1;
+  static constexpr double kWidestPrune = 50, kLargestBonus = 50;
+  static double plus(double a, double b) { return a + b; }
+  static double times(double a, double b) { return a * b; }
+  static double over(double a, double b) { return a / b; }
+  static double limit(double nats) { return std::clamp(nats, -200.0, 200.0); }
+  static double from_log(double nats) { return std::exp(nats); }
+  static double to_log(double x) { return std::log(x); }
+  static bool needs_rescaling(double best) { return best < 1e-30 || best > 1e30; }
+};
+
+// Their logarithms, which lose nothing.
+struct Logarithmic {
+  static constexpr bool kIsLog = true;
+  static constexpr double kZero = -HUGE_VAL, kOne = 0;
+  static double plus(double a, double b) {
+    const double high = std::max(a, b), low = std::min(a, b);
+    return low > high - 40 ? high + std::log1p(std::exp(low - high)) : high;
+  }
+  static double times(double a, double b) { return a + b; }
+  static double over(double a, double b) { return a - b; }
+  static double limit(double nats) { return nats; }
+  static double from_log(double nats) { return nats; }
+  static double to_log(double x) { return x; }
+  static bool needs_rescaling(double) { return false; }
+};
+
+// A prefix is known by a 64-bit hash of its labels, so that one that leaves the beam and comes
+// back still finds its children. For a given label this is a bijection.
+uint64_t hash_with(uint64_t prefix, int label) {
+  uint64_t x = (prefix + uint64_t(label) + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
+  return x ^ x >> 32;
+}
+
+struct Path {
+  double score;  // the sum of its logits, less each frame's peak
+  Span last;
+};
+
+// What a frame changes of a prefix.
+struct State {
+  double in_blank, in_label, total;
+  Path paths[2];  // the best that end in a blank, and in the label
+
+  const Path& best_path() const { return paths[paths[1].score > paths[0].score]; }
+  // A label follows itself only after a blank.
+  double before(bool repeat) const { return repeat ? in_blank : total; }
+  const Path& path_before(bool repeat) const {
+    return paths[!repeat & (paths[1].score > paths[0].score)];
+  }
+};
+
+struct Prefix {
+  uint64_t hash, parent_hash;
+  uint64_t children;  // bit (label % 64) is set for each child in the beam
+  double factor;
+  int32_t label;   // the last one; the blank, for the empty prefix
+  int32_t parent;  // its slot, or 0 if it is not in the beam
+  bool repeat;     // whether the parent ends in the same label
+};
+
+struct Words {
+  WordScorer::Context context;
+  double applied;     // the logarithm of the product of the prefix's factors
+  double ceiling[2];  // of the next factor: for a label within a word, and for one that ends it
+};
+
+struct Extension {
+  int32_t slot, label;
+};
+
+template <class Vector>
+void grow(Vector& vector, size_t size) {
+  if (vector.size() < size) vector.resize(size);
+}
+
+// The beam is in slots 1 to size_. Slot 0 has probability zero, and stands for an absent parent.
+template <class P>
+class BeamSearch final : public Search {
+ public:
+  BeamSearch(const SearchOptions& options, const InstructionSet& kernels)
+      : options_(options),
+        kernels_(kernels),
+        scorer_(options.words),
+        least_term_(P::from_log(-options.prune)),
+        spans_(options.beam),
+        terms_(options.classes + kPadding),
+        row_(P::kIsLog ? options.classes + kPadding : 0),
+        labels_(options.classes + 1) {
+    restart();
+  }
+
+  void restart() override {
+    frame_count_ = 0;
+    log_scale_ = 0;
+    spans_.clear();
+    resize(1);
+    const Path none = {-HUGE_VAL, {0, kNoLabel, 0, 0, SpanStore::kNothing}};
+    now_[0] = next_[0] = {P::kZero, P::kZero, P::kZero, {none, none}};
+    now_[1] = {P::kOne, P::kZero, P::kOne, {{0, none.last}, none}};
+    prefixes_[1] = {1, 0, 0, P::kOne, options_.blank, 0, false};
+    if (scorer_) words_[1] = with_ceilings(scorer_->start(), 0);
+    link();
+  }
+
+  bool advance(const Frames& frames) override {
+    single_ = frames.single;
+    const FrameKernel& kernel = (single_ ? kernels_.float32 : kernels_.float64).frame;
+    for (int t = 0; t < frames.count; ++t, ++frame_count_) {
+      logits_ = frames.logits + t * frames.stride;
+      softmax_ = kernel.softmax(logits_, options_.classes, terms_.data());
+      if (!(softmax_.total > 0)) return false;
+      inverse_total_ = 1 / softmax_.total;
+      normaliser_ = P::kIsLog ? -std::log(softmax_.total) : inverse_total_;
+      if (spans_.is_full()) collect_spans();
+      stay();
+      extend(kernel);
+      if (candidate_count_) admit();
+      now_.swap(next_);
+    }
+    return true;
+  }
+
+  std::vector<Found> best(int count) override {
+    std::vector<Found> found;
+    found.reserve(size_);
+    for (int slot = 1; slot <= size_; ++slot) {
+      if (now_[slot].total == P::kZero) continue;
+      const double applied = scorer_ ? words_[slot].applied : 0;
+      const double ctc = P::to_log(now_[slot].total) + log_scale_ - applied;
+      found.push_back({scorer_ ? ctc + scorer_->finish(words_[slot].context) : ctc, ctc, slot});
+    }
+    const auto end = found.begin() + std::min<size_t>(count, found.size());
+    std::partial_sort(found.begin(), end, found.end(), [](const Found& a, const Found& b) {
+      return a.score != b.score ? a.score > b.score : a.spans < b.spans;
+    });
+    found.erase(end, found.end());
+    if (spans_.is_full()) collect_spans();
+    spans_.reserve(found.size());
+    for (Found& each : found) {  // so far `spans` has held the slot
+      each.spans = spans_.keep(spans_.add(now_[each.spans].best_path().last));
+    }
+    return found;
+  }
+
+  const SpanStore& spans() const override { return spans_; }
+
+ private:
+  static constexpr int kPadding = FrameKernel::kPadding;
+
+  // The frame.
+
+  double number(const void* array, int label) const {
+    return single_ ? static_cast<const float*>(array)[label]
+                   : static_cast<const double*>(array)[label];
+  }
+  double logit(int label) const { return number(logits_, label) - softmax_.peak; }
+  double probability(int label) const { return number(terms_.data(), label) * inverse_total_; }
+  double emission(int label) const {
+    return P::kIsLog ? logit(label) + normaliser_ : probability(label);
+  }
+
+  // Fills labels_ with the classes whose term is at least this, and returns their count.
+  int find_labels(const FrameKernel& kernel, double least) {
+    if (!P::kIsLog) return kernel.find(terms_.data(), options_.classes, least, labels_.data());
+    for (int label = 0; label < options_.classes; ++label) row_[label] = logit(label);
+    return doubles().find(row_.data(), options_.classes, least, labels_.data());
+  }
+
+  const FrameKernel& doubles() const { return kernels_.float64.frame; }
+
+  // The three stages of a frame.
+
+  // Moves each prefix of the beam to next_, and makes it a contender.
+  void stay() {
+    spans_.reserve(size_);
+    const double blank = emission(options_.blank), blank_logit = logit(options_.blank);
+    double lowest = HUGE_VAL, highest = P::kZero;
+    for (int slot = 1; slot <= size_; ++slot) {
+      const Prefix& prefix = prefixes_[slot];
+      const State &own = now_[slot], &parent = now_[prefix.parent];
+      State& next = next_[slot];
+      const double entering = P::times(parent.before(prefix.repeat), prefix.factor);
+      next.in_blank = P::times(own.total, blank);
+      next.in_label = P::times(P::plus(own.in_label, entering), emission(prefix.label));
+      next.total = P::plus(next.in_blank, next.in_label);
+      scores_[slot - 1] = next.total;
+      reach_[0][slot - 1] = own.total;
+      lowest = std::min(lowest, next.total);
+      highest = std::max(highest, own.total);
+
+      next.paths[0] = own.best_path();
+      next.paths[0].score += blank_logit;
+      const Path &held = own.paths[1], &entered = parent.path_before(prefix.repeat);
+      const bool enters = entered.score > held.score;
+      const int32_t before = spans_.add(entered.last, enters), mask = -int32_t(enters);
+      next.paths[1] = {std::max(held.score, entered.score) + logit(prefix.label),
+                       {held.last.probability * !enters + probability(prefix.label), prefix.label,
+                        (frame_count_ & mask) | (held.last.start & ~mask), frame_count_ + 1,
+                        (before & mask) | (held.last.before & ~mask)}};
+    }
+    threshold_ = size_ < options_.beam ? P::kZero : lowest;
+    highest_reach_[0] = highest;
+    if (P::needs_rescaling(highest)) {
+      rescale(highest);
+      stay();
+    }
+  }
+
+  // Makes a contender of each extension that is above the threshold.
+  void extend(const FrameKernel& kernel) {
+    candidate_count_ = 0;
+    if (scorer_) reach_with_ceilings();
+    int likeliest = options_.blank;
+    if (logit(likeliest) < 0) {
+      // With the likeliest label, each prefix has two contenders and the better one is a bound.
+      find_labels(kernel, P::kOne);
+      likeliest = labels_[labels_[0] == options_.blank];  // the blank's term may round to 1
+      extend_by(likeliest);
+      if (size_ == options_.beam) raise_threshold_by_pairs();
+    }
+    double most = P::times(highest_reach_[0], normaliser_);
+    if (scorer_) {
+      most = std::max(most, P::times(highest_reach_[1], normaliser_));
+      most = P::times(most, factor_of(scorer_->highest_gain()));
+    }
+    const double least = std::max(least_term_, P::over(threshold_, most));
+    const int count = least <= P::kOne ? find_labels(kernel, least) : 0;
+    for (int i = 0; i < count; ++i) {
+      if (labels_[i] == options_.blank || labels_[i] == likeliest) continue;
+      if (candidate_count_ > 2 * options_.beam) cull();
+      extend_by(labels_[i]);
+    }
+  }
+
+  // Gives the surviving extensions the slots of the prefixes that did not survive, or new slots.
+  void admit() {
+    vacant_count_ = 0;
+    if (size_ + candidate_count_ > options_.beam) cull();
+    const int count = candidate_count_, old_size = size_;
+    if (!count) return;
+    resize(old_size + count - vacant_count_);
+    for (int slot = old_size + 1; slot <= size_; ++slot) vacant_[vacant_count_++] = slot;
+    spans_.reserve(count);
+    // A parent's slot may be given away, so all children are made before any is placed.
+    for (int i = 0; i < count; ++i) {
+      const auto [slot, label] = candidates_[i];
+      const Prefix& parent = prefixes_[slot];
+      const bool repeat = parent.label == label;
+      double factor = P::kOne;
+      if (scorer_) {
+        WordScorer::Context context;
+        const double step = P::limit(scorer_->advance(words_[slot].context, label, context));
+        new_words_[i] = with_ceilings(context, words_[slot].applied + step);
+        factor = P::from_log(step);
+      }
+      new_prefixes_[i] = {hash_with(parent.hash, label), parent.hash, 0, factor, label, 0, repeat};
+      const Path& from = now_[slot].path_before(repeat);
+      State& state = next_[vacant_[i]];
+      state.in_blank = P::kZero;
+      state.total = state.in_label = scores_[old_size + i];
+      state.paths[0] = now_[0].paths[0];
+      state.paths[1] = {
+          from.score + logit(label),
+          {probability(label), label, frame_count_, frame_count_ + 1, spans_.add(from.last)}};
+    }
+    for (int i = 0; i < count; ++i) prefixes_[vacant_[i]] = new_prefixes_[i];
+    for (int i = 0; scorer_ && i < count; ++i) words_[vacant_[i]] = new_words_[i];
+    link();
+  }
+
+  // Contenders. scores_ has those of the beam's own prefixes, and then those of candidates_.
+
+  void extend_by(int label) {
+    const double emitted = emission(label);
+    double most = emitted;
+    int kind = 0;
+    if (scorer_) {
+      most = P::times(most, factor_of(scorer_->gain(label)));
+      kind = scorer_->ends_word(label);
+    }
+    if (!(P::times(highest_reach_[kind], most) > threshold_)) return;
+    const int count =
+        doubles().find(reach_[kind].data(), size_, P::over(threshold_, most), slots_.data());
+    int added = candidate_count_;
+    for (int i = 0; i < count; ++i) {
+      const int slot = slots_[i] + 1;
+      const Prefix& prefix = prefixes_[slot];
+      // A child that is in the beam has had this term already.
+      bool is_new = !(prefix.children >> label % 64 & 1);
+      if (options_.classes > 64 && !is_new) is_new = !slot_of(hash_with(prefix.hash, label));
+      double score = P::times(now_[slot].before(prefix.label == label), emitted);
+      if (scorer_ && is_new) {
+        WordScorer::Context context;
+        const double step = scorer_->advance(words_[slot].context, label, context);
+        score = P::times(score, P::from_log(P::limit(step)));
+      }
+      candidates_[added] = {slot, label};
+      scores_[size_ + added] = score;
+      added += is_new & (score > threshold_);
+    }
+    candidate_count_ = added;
+  }
+
+  // For when each prefix of a full beam has at most one candidate.
+  void raise_threshold_by_pairs() {
+    std::copy_n(scores_.data(), size_, scratch_[0].data());
+    for (int i = 0; i < candidate_count_; ++i) {
+      double& better = scratch_[0][candidates_[i].slot - 1];
+      better = std::max(better, scores_[size_ + i]);
+    }
+    threshold_ = HUGE_VAL;
+    for (int i = 0; i < size_; ++i) threshold_ = std::min(threshold_, scratch_[0][i]);
+  }
+
+  // Drops the candidates that are not among the `beam` best contenders, and lists as vacant the
+  // slots that are not. Of equal contenders, the earlier ones survive.
+  void cull() {
+    const int count = size_ + candidate_count_;
+    std::copy_n(scores_.data(), count, scratch_[0].data());
+    const double cut =
+        doubles().kth_largest(scratch_[0].data(), scratch_[1].data(), count, options_.beam);
+    int ties = options_.beam;
+    for (int i = 0; i < count; ++i) ties -= scores_[i] > cut;
+    const auto survives = [&](double score) {
+      const bool tied = (score == cut) & (ties > 0);
+      ties -= tied;
+      return (score > cut) | tied;
+    };
+    int vacant = 0, kept = 0;
+    for (int slot = 1; slot <= size_; ++slot) {
+      vacant_[vacant] = slot;
+      vacant += !survives(scores_[slot - 1]);
+    }
+    for (int i = size_; i < count; ++i) {
+      const double score = scores_[size_ + kept] = scores_[i];
+      candidates_[kept] = candidates_[i - size_];
+      kept += survives(score);
+    }
+    vacant_count_ = vacant;
+    candidate_count_ = kept;
+    threshold_ = cut;
+  }
+
+  // The words.
+
+  static double factor_of(double gain) { return gain ? P::from_log(P::limit(gain)) : P::kOne; }
+
+  Words with_ceilings(const WordScorer::Context& context, double applied) const {
+    const auto ceiling = [&](bool ends_word) {
+      return P::from_log(P::limit(scorer_->ceiling(context, ends_word)));
+    };
+    return {context, applied, {ceiling(false), ceiling(true)}};
+  }
+
+  void reach_with_ceilings() {
+    double highest[2] = {P::kZero, P::kZero};
+    for (int slot = 1; slot <= size_; ++slot) {
+      for (const int kind : {0, 1}) {
+        const double reach = P::times(now_[slot].total, words_[slot].ceiling[kind]);
+        reach_[kind][slot - 1] = reach;
+        highest[kind] = std::max(highest[kind], reach);
+      }
+    }
+    std::copy_n(highest, 2, highest_reach_);
+  }
+
+  // Upkeep.
+
+  // Finds each prefix's parent and children.
+  void link() {
+    std::memset(table_.data(), 0, (table_mask_ + 1) * sizeof table_[0]);
+    for (int slot = 1; slot <= size_; ++slot) {
+      size_t place = prefixes_[slot].hash & table_mask_;
+      while (table_[place]) place = (place + 1) & table_mask_;
+      table_[place] = slot;
+      prefixes_[slot].children = 0;
+    }
+    for (int slot = 1; slot <= size_; ++slot) {
+      Prefix& prefix = prefixes_[slot];
+      prefix.parent = slot_of(prefix.parent_hash);
+      prefixes_[prefix.parent].children |= uint64_t(1) << prefix.label % 64;
+    }
+  }
+
+  int slot_of(uint64_t hash) {
+    prefixes_[0].hash = hash;  // an empty place then ends the probing as a match does
+    size_t place = hash & table_mask_;
+    while (prefixes_[table_[place]].hash != hash) place = (place + 1) & table_mask_;
+    return table_[place];
+  }
+
+  void rescale(double best) {
+    log_scale_ += P::to_log(best);
+    for (int slot = 1; slot <= size_; ++slot) {
+      State& state = now_[slot];
+      for (double* x : {&state.in_blank, &state.in_label, &state.total}) *x = P::over(*x, best);
+    }
+  }
+
+  void collect_spans() {
+    for (int slot = 1; slot <= size_; ++slot) {
+      for (Path& path : now_[slot].paths) path.last.before = spans_.keep(path.last.before);
+    }
+    spans_.empty_nursery();
+  }
+
+  // Memory follows the prefixes that exist, so a beam that is never filled costs nothing.
+  void resize(int size) {
+    if (size == size_) return;
+    for (table_mask_ = 15; table_mask_ < 8 * size_t(size);) table_mask_ = 2 * table_mask_ + 1;
+    grow(table_, table_mask_ + 1);
+    size_ = size;
+    if (size <= capacity_) return;
+    capacity_ = std::min(options_.beam, std::max(2 * size, 128));
+    const size_t slots = capacity_ + 1;
+    // Before a cull there are at most 2 * beam candidates, and then those of one more label.
+    const size_t candidates =
+        std::min(size_t(capacity_) * options_.classes, 2 * size_t(options_.beam) + slots);
+    const size_t newcomers = std::min<size_t>(candidates, options_.beam);
+    now_.resize(slots);
+    next_.resize(slots);
+    prefixes_.resize(slots);
+    slots_.resize(slots);
+    vacant_.resize(slots + newcomers);
+    new_prefixes_.resize(newcomers);
+    words_.resize(scorer_ ? slots : 0);
+    new_words_.resize(scorer_ ? newcomers : 0);
+    candidates_.resize(candidates);
+    for (auto& reach : reach_) reach.resize(slots + kPadding);
+    for (auto* numbers : {&scores_, scratch_, scratch_ + 1}) {
+      numbers->resize(slots + candidates + kPadding);
+    }
+  }
+
+  const SearchOptions options_;
+  const InstructionSet& kernels_;
+  const WordScorer* const scorer_;
+  const double least_term_;
+
+  int32_t frame_count_ = 0;
+  double log_scale_ = 0;  // of what all probabilities have been divided by
+  int size_ = 0, capacity_ = 0;
+  std::vector<State> now_, next_;
+  std::vector<Prefix> prefixes_, new_prefixes_;
+  std::vector<Words> words_, new_words_;
+  std::vector<int32_t> table_;  // of slots, by hash
+  size_t table_mask_ = 0;
+  SpanStore spans_;
+
+  const char* logits_;
+  bool single_;
+  FrameSoftmax softmax_;
+  double inverse_total_, normaliser_;
+  std::vector<double> terms_, row_;  // the terms are floats if the logits are
+  std::vector<int32_t> labels_, slots_;
+
+  // A prefix's reach is its probability times its ceiling, for each kind of label.
+  std::vector<double> reach_[2];
+  double highest_reach_[2];
+  double threshold_;  // at least `beam` contenders reach it, unless it is zero
+  std::vector<double> scores_, scratch_[2];
+  std::vector<Extension> candidates_;
+  std::vector<int32_t> vacant_;
+  int candidate_count_, vacant_count_;
+};
+
+}  // namespace
+
+std::unique_ptr<Search> Search::make(const SearchOptions& options, const InstructionSet& kernels) {
+  if (options.prune <= Linear::kWidestPrune &&
+      (!options.words || options.words->largest_bonus() <= Linear::kLargestBonus)) {
+    return std::make_unique<BeamSearch<Linear>>(options, kernels);
+  }
+  return std::make_unique<BeamSearch<Logarithmic>>(options, kernels);
+}
+
+}  // namespace xb

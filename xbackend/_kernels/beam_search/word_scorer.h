@@ -1,0 +1,160 @@
+// What a language model and hot words add to the score of a label sequence:
+//
+//   lm_weight * log P(words, </s>) + word_bonus * words + hotword_bonus * matches.
+//
+// That is known only at the ends of words, which is too late to steer a narrow beam. So the search
+// ranks by an estimate, in which an unfinished word counts as the likeliest unigram that it could
+// become. The estimate decides what survives, and never a final score.
+#pragma once
+
+#include <cmath>
+#include <memory>
+
+#include "_kernels/ngram/model.h"
+#include "hot_words.h"
+
+namespace xb {
+
+struct WordWeights {
+  double lm_weight, word_bonus, hotword_bonus;
+};
+
+// It never changes, so threads may share it.
+class WordScorer {
+ public:
+  // All that the score of a continuation depends on.
+  struct Context {
+    double settled;    // the score of the finished words and phrases
+    double lookahead;  // the estimate for the unfinished word
+    HotWords::State phrase;
+    Trie::Node word;  // the unfinished word in the lexicon; the root if there is none
+    ngram::State history;
+    ngram::Scored ending;  // of the unfinished word if it ended here, once has_ending is set
+    bool has_ending;
+  };
+
+  // `model` may be null. There is a spelling for each class.
+  WordScorer(std::vector<std::string> spellings, std::shared_ptr<const ngram::Model> model,
+             const std::vector<std::string>& phrases, WordWeights weights);
+
+  int classes() const { return int(tokens_.size()); }
+  double largest_bonus() const {
+    return std::max(std::abs(weights_.word_bonus), std::abs(weights_.hotword_bonus));
+  }
+
+  Context start() const;
+
+  // Returns the change in the estimate. `from` keeps the model's answer for the next call.
+  double advance(Context& from, int label, Context& to) const {
+    const Token& token = tokens_[label];
+    if (token.ends_word && !from.has_ending && token.spelling[0] == kBoundary) look_up(from);
+    to = from;
+    double doubt = 0;
+    for (const char byte : token.spelling) {
+      if (byte == kBoundary) end_word(to);
+      else doubt += spell(to, byte);
+    }
+    return estimate(to) - estimate(from) - doubt;
+  }
+
+  // The exact score, if the utterance ends here.
+  double finish(Context context) const;
+
+  // `advance` returns at most ceiling(from, ends_word(label)) + gain(label). No gain is negative.
+  bool ends_word(int label) const { return tokens_[label].ends_word; }
+  double gain(int label) const { return tokens_[label].gain; }
+  double highest_gain() const { return highest_gain_; }
+  double ceiling(const Context& context, bool ends_word) const {
+    const double hot = hot_words_.steepest(context.phrase);
+    if (context.word == Trie::kRoot) return hot + (ends_word ? 0 : std::max(0.0, first_lookahead_));
+    return ends_word ? hot + weights_.word_bonus - context.lookahead : hot;
+  }
+
+ private:
+  static constexpr Trie::Node kOutside = ~Trie::Node(0);  // a word that the lexicon does not have
+
+  // <unk> stands for every unknown word, so any one spelling is far less likely than it. The
+  // estimate charges this many nats for each character past the lexicon, times lm_weight.
+  static constexpr double kUnknownCharacter = 2.5;
+
+  struct Token {
+    std::string spelling;
+    bool ends_word;
+    double gain;
+  };
+
+  struct Entry {
+    float best;  // the highest unigram log-probability of a word that starts so
+    ngram::WordId word;
+  };
+
+  double estimate(const Context& context) const {
+    return context.settled + context.lookahead + hot_words_.credit(context.phrase);
+  }
+
+  double weighted(float log_probability) const {
+    // The floor keeps a model's "impossible" from rounding away the CTC score that it is added to.
+    return weights_.lm_weight * std::clamp(log_probability, -1e4f, 1e4f);
+  }
+
+  void look_up(Context& context) const {
+    if (!model_ || context.word == Trie::kRoot) return;
+    const bool outside = context.word == kOutside;
+    context.ending =
+        model_->score(context.history, outside ? model_->unknown() : entries_[context.word].word);
+    context.has_ending = true;
+  }
+
+  void match(Context& context, char byte) const {
+    context.phrase = hot_words_.after(context.phrase, byte);
+    context.settled += hot_words_.reward(context.phrase);
+  }
+
+  void end_word(Context& context) const {
+    if (context.word == Trie::kRoot) return;
+    match(context, kBoundary);
+    if (model_) {
+      if (!context.has_ending) look_up(context);
+      context.settled += weighted(context.ending.log_probability) + weights_.word_bonus;
+      context.history = context.ending.next;
+    }
+    context.word = Trie::kRoot;
+    context.lookahead = 0;
+    context.has_ending = false;
+  }
+
+  // Returns the charge for an unknown spelling.
+  double spell(Context& context, char byte) const {
+    match(context, byte);
+    context.has_ending = false;
+    if (context.word != kOutside) {
+      if (const Trie::Node child = lexicon_.child(context.word, byte)) {
+        context.word = child;
+        context.lookahead = weighted(entries_[child].best) + weights_.word_bonus;
+        return 0;
+      }
+      const double so_far = context.word == Trie::kRoot ? HUGE_VAL : context.lookahead;
+      context.lookahead = std::min(so_far, unknown_lookahead_);
+      context.word = kOutside;
+    }
+    const bool continues_character = (byte & 0xc0) == 0x80;
+    return continues_character ? 0 : weights_.lm_weight * kUnknownCharacter;
+  }
+
+  void build_lexicon(const std::vector<std::string>& spellings,
+                     const std::vector<std::string>& phrases);
+  void add_to_lexicon(std::string_view spelling, ngram::WordId word);
+
+  std::shared_ptr<const ngram::Model> model_;
+  WordWeights weights_;  // the first two are 0 with no model
+  HotWords hot_words_;
+  std::vector<Token> tokens_;
+  Trie lexicon_;
+  std::vector<Entry> entries_;  // for each node of the lexicon
+  double unknown_lookahead_ = 0, first_lookahead_ = 0, highest_gain_ = 0;
+};
+
+// The share of the model's unigram probability that is on words which the tokens can spell.
+double spellable_share(const std::vector<std::string>& spellings, const ngram::Model& model);
+
+}  // namespace xb
