@@ -27,6 +27,10 @@ SIGNATURES = {
     "ctc_posteriors": f"{CTC_INPUTS}, ignore_id=-1, normalize=True",
     "ctc_greedy_decode": "logits, input_lengths=None, *, blank=0, layout='BTV'",
     "ctc_align": f"{CTC_INPUTS}, ignore_id=-1",
+    "CTCDecoder": "tokens=None, *, beam=32, nbest=1, blank=0, prune=10.0, lm=None, lm_weight=0.8, "
+    "word_bonus=1.5, hotwords=(), hotword_bonus=10.0",
+    "CTCDecoder.__call__": "self, logits, input_lengths=None, *, layout='BTV'",
+    "CTCDecoder.stream": "self",
     "unwrap": "model",
     "named_parameters": "model",
     "get_state": "model",
@@ -80,6 +84,8 @@ DROP_INS = {
 ATTRIBUTES = {
     "Alignment": "path spans score",
     "Span": "label start end confidence",
+    "Hypothesis": "labels score ctc_score spans text words",
+    "Word": "text start end confidence",
     "Comparison": "ok layer quantity error skipped",
     "Device": "type index",
     "Evaluation": "loss weight stats terms",

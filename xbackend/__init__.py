@@ -17,7 +17,9 @@ from xbackend._core.registry import backend_of, resolve_backend
 from xbackend._core.seeding import seed
 from xbackend._core.selection import add_arguments, pick
 from xbackend._ctc.alignment import Alignment, Span, ctc_align
+from xbackend._ctc.beam_search import CTCDecoder
 from xbackend._ctc.decoding import ctc_greedy_decode
+from xbackend._ctc.hypothesis import Hypothesis, Word
 from xbackend._ctc.loss import ctc_loss, ctc_posteriors
 from xbackend._distributed.launching import launch
 from xbackend._distributed.world import World
@@ -44,10 +46,12 @@ from xbackend.errors import InfeasibleTargetWarning, SettingsWarning, SlowPathWa
 __all__ = [
     "Alignment",
     "Batches",
+    "CTCDecoder",
     "Comparison",
     "Device",
     "Evaluation",
     "Finding",
+    "Hypothesis",
     "InfeasibleTargetWarning",
     "LoadReport",
     "Loss",
@@ -59,6 +63,7 @@ __all__ = [
     "SplitCheck",
     "Step",
     "Updater",
+    "Word",
     "World",
     "XBackendError",
     "add_arguments",
