@@ -99,6 +99,9 @@ def test_arrays_without_autograd(backend, here):
     assert xb.device_of(loss) == here
     assert_allclose(xb.to_numpy(loss), LOSSES.mean(), rtol=1e-6)
     assert xb.ctc_greedy_decode(logits, LENGTHS) == xb.ctc_greedy_decode(LOGITS, LENGTHS)
+    decoder = xb.CTCDecoder()
+    assert decoder(logits, LENGTHS) == decoder(LOGITS, LENGTHS)
+    assert decoder.stream().feed(logits[0]) == decoder(LOGITS)[0][0]
     for got, wanted in zip(
         *(xb.ctc_align(x, TARGETS, LENGTHS) for x in (logits, LOGITS)), strict=True
     ):
