@@ -208,7 +208,7 @@ def test_the_narrowest_beam_looks_ahead_inside_a_word(tmp_path, source):
 def test_a_hot_word_need_not_be_in_the_model(tmp_path):
     tokens, lm = ["<blank>", " ", *"catk"], unigrams(tmp_path, "cat")
     logits = spoken([5, 3, 4], 6)
-    logits[0, 0, 2] = 29
+    logits[0, 0, 2] = 27
     assert xb.CTCDecoder(tokens, lm=lm)(logits)[0][0].text == "cat"
     assert xb.CTCDecoder(tokens, lm=lm, hotwords=["kat"])(logits)[0][0].text == "kat"
 
