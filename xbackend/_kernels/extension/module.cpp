@@ -7,12 +7,16 @@ namespace xb {
 
 extern PyMethodDef loss_methods[];
 extern PyMethodDef alignment_methods[];
+extern PyMethodDef beam_search_methods[];
+extern PyMethodDef ngram_methods[];
 
 namespace {
 
 PyMethodDef* const kOperations[] = {
     loss_methods,
     alignment_methods,
+    beam_search_methods,
+    ngram_methods,
 };
 
 PyObject* read_variable(PyObject* arguments) {
