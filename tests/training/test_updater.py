@@ -278,7 +278,9 @@ def fickle_graph(world, accum_grad):
     optimizer = xb.make_optimizer(model, "adamw", lr=0.1)
     updater = xb.Updater(model, optimizer, loss_fn, world=world)
     kinds = ["open", "shut", "skipped"]
-    pairs = [["open", "open"]] * 4 + [[a, b] for a in kinds for b in kinds] + [["shut"], ["open"]]
+    # With accumulation, the fourth batch is in the step in which DDP rebuilds its buckets.
+    pairs = [["open", "open"]] * 3 + [["open", "skipped"]]
+    pairs += [[a, b] for a in kinds for b in kinds] + [["shut"], ["open"]]
     list(updater.run(pairs + pairs[::-1], accum_grad=accum_grad))
     return toys.state(model)
 

@@ -147,6 +147,7 @@ class TorchEngine:
             parameter.grad = None
         self._after_backward: list[int] = []
         if self._reducer is not None:
+            self._reducer.start_step()
             self._versions = list(map(_VERSION, self.trained.values()))
 
     @contextlib.contextmanager

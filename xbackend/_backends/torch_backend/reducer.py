@@ -127,10 +127,20 @@ class Reducer:
         """`torch.compile` then splits its graph at the buckets, so that they overlap with it."""
         return self._ddp._inside_ddp_forward()
 
+    def start_step(self) -> None:
+        """Before its second step, DDP broadcasts the final order of its buckets.
+
+        It moves any gradients into them, where `Arrivals` could not tell one from another, so this
+        must come while there are none.
+        """
+        if not self._ddp._has_rebuilt_buckets:
+            waiting = self._communicator.waiting(UPDATE, final=False)
+            with waiting, torch.enable_grad(), self._ddp.no_sync():
+                self._ddp()
+
     def backward(self, roots: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]) -> None:
         """The step's last backward pass, which reduces the gradients. Others only accumulate."""
-        # The second time, DDP broadcasts the final order of its buckets here.
-        with self._communicator.waiting(UPDATE, final=False), torch.enable_grad():
+        with torch.enable_grad():
             self._ddp()
         # DDP needs a sparse gradient even where there is none.
         empty = {id(each.weight): each.weight for each in self._sparse if each.weight.grad is None}
