@@ -226,4 +226,10 @@ def test_with_no_compiler_the_build_succeeds_and_the_fallback_warns_once(tmp_pat
     )
     assert float(done.stdout) == pytest.approx(-np.log(3 / 4))
     assert done.stderr.count("SlowPathWarning: CTC is running on NumPy") == 1
-    assert "C++17 compiler" in done.stderr
+    assert "C++17 compiler" in done.stderr and "checkout" not in done.stderr
+    done = run(
+        "sys.meta_path[:] = [each for each in sys.meta_path if 'editable' not in repr(each)]",
+        "from xbackend._native.extension import kernel_path; print(kernel_path().reason)",
+        PYTHONPATH=str(tmp_path),
+    )
+    assert f"imported the checkout in {tmp_path}" in done.stdout

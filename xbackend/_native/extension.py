@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from xbackend._core.protocols.ctc import Threads
@@ -41,6 +42,15 @@ def kernel_path() -> KernelPath:
         return KernelPath(wanted, f"${_OVERRIDE} asks for it.")
     if native:
         return KernelPath(available[0], "It is the fastest build that this processor runs.")
+    root = Path(__file__).parents[2]
+    if (root / "setup.py").exists():
+        # A script in the checkout imports the source beside it, even if xbackend is installed.
+        return KernelPath(
+            "numpy",
+            f"Python imported the checkout in {root}, whose C++ kernel was not built or does not "
+            f"load ({_load_error}). If xbackend is installed, run from another folder. To use the "
+            "checkout, run `pip install -e .` there, with a C++17 compiler.",
+        )
     return KernelPath(
         "numpy",
         f"The C++ kernel was not built or does not load ({_load_error}). Install a C++17 compiler "
