@@ -78,7 +78,7 @@ def test_the_tutorial(tmp_path, backend):
         numbers.append([float(each) for each in re.findall(number, printed)])
     one_device, two_devices, _, trained, resumed, decoded = numbers
     assert two_devices == pytest.approx(one_device, abs=0.011)
-    assert max(resumed + decoded) < 20 < trained[0]
+    assert max(resumed + decoded) < 20 < trained[0] and decoded[1] < decoded[0] / 2
     assert len(list(tmp_path.glob("exp/epoch*"))) == 3
 
 
