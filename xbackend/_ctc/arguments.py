@@ -117,7 +117,7 @@ class Shape:
         return lengths.astype(np.int32)
 
     def read_lengths(self, name: str, given: Any) -> HostArray:
-        lengths = _integers(name, given)
+        lengths = read_integers(name, given)
         if lengths.ndim != 1:
             raise ArgumentError(
                 f"{name} has shape {lengths.shape}, but {self}. Pass shape ({self.batch},)."
@@ -131,7 +131,7 @@ def batch_major(array: Array, layout: str) -> Array:
     return array.swapaxes(0, 1) if layout == "TBV" else array
 
 
-def _integers(name: str, given: Any) -> HostArray:
+def read_integers(name: str, given: Any) -> HostArray:
     try:
         (array,) = _on_host([given])
         if not isinstance(array, np.ndarray):
@@ -163,7 +163,7 @@ def is_list_of_rows(targets: Any) -> bool:
 
 
 def _pad_rows(rows: Sequence[Any]) -> tuple[HostArray, HostArray]:
-    arrays = [_integers(f"targets[{index}]", row) for index, row in enumerate(rows)]
+    arrays = [read_integers(f"targets[{index}]", row) for index, row in enumerate(rows)]
     for index, row in enumerate(arrays):
         if row.ndim != 1:
             raise ArgumentError(
@@ -191,7 +191,9 @@ def _read_targets(
 ) -> tuple[HostArray, HostArray]:
     """The labels end to end, and the number in each target."""
     padded, sizes = (
-        _pad_rows(targets) if is_list_of_rows(targets) else (_integers("targets", targets), None)
+        _pad_rows(targets)
+        if is_list_of_rows(targets)
+        else (read_integers("targets", targets), None)
     )
     if padded.ndim == 1 and target_lengths is not None:
         return _read_flat(shape, padded, target_lengths)
