@@ -5,6 +5,7 @@ from typing import Any
 import chainer
 
 from xbackend._backends.chainer_backend import arrays
+from xbackend._core.devices import Device
 from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc import arguments, decoding
@@ -73,6 +74,10 @@ def loss(logits: chainer.Variable, call: LossArguments) -> chainer.Variable:
 
 def posteriors(logits: chainer.Variable, call: LossArguments) -> chainer.Variable:
     return chainer.Variable(posteriors_of_bare_array(_data(logits), call), requires_grad=False)
+
+
+def constant(data: HostArray, device: Device) -> chainer.Variable:
+    return chainer.Variable(arrays.convert(data, device), requires_grad=False)
 
 
 def best_classes(logits: chainer.Variable) -> tuple[HostArray, HostArray]:

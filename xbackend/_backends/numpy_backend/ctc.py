@@ -13,6 +13,7 @@ from xbackend._native.extension import default_threads
 
 fetch = arguments.fetch_bare_arrays
 posteriors = posteriors_of_bare_array
+constant = cupy_arrays.convert
 best_classes = decoding.best_classes
 threads = default_threads
 

@@ -6,6 +6,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from xbackend._backends.torch_backend import arrays, ctc_autograd, ctc_compiled
+from xbackend._core.devices import CPU, Device
 from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc import arguments, decoding
@@ -77,6 +78,10 @@ def posteriors(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:
         return ctc_compiled.run(scores, call)[1].to(logits.dtype)
     value, kernel = ctc_autograd.forward(scores, Objective.of(logits.shape, call), True)
     return ctc_autograd.backward(kernel, scores, value).to(logits.dtype)
+
+
+def constant(data: HostArray, device: Device) -> torch.Tensor:
+    return torch.from_numpy(data) if device is CPU else arrays.convert(data, device)
 
 
 def best_classes(logits: torch.Tensor) -> tuple[HostArray, HostArray]:

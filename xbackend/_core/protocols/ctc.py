@@ -65,6 +65,9 @@ class Ctc(Protocol):
     def fetch(self, objects: list[Any]) -> list[Any]:
         """With NumPy arrays in place of this backend's. Integers on one GPU come in one copy."""
 
+    def constant(self, data: HostArray, device: Device) -> Array:
+        """`data` as this backend's logits are, outside autograd. It may share the memory."""
+
     def best_classes(self, logits: Array) -> tuple[HostArray, HostArray]:
         """Along the last axis, the first index of the largest logit, and that logit or NaN."""
 
