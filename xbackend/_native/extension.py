@@ -64,6 +64,13 @@ def kernel_name() -> str:
     return _choose(getenv(_OVERRIDE))
 
 
+def native_build(user: str) -> str:
+    """The name in `kernel_path`, for an operation that has no NumPy form."""
+    if native and (name := kernel_name()) != "numpy":
+        return name
+    raise KernelError(f"{user} needs the C++ kernel, and has no NumPy form. {kernel_path().reason}")
+
+
 def default_threads() -> Threads:
     """`OMP_NUM_THREADS`, else the cores that this process may use."""
     asked = (getenv("OMP_NUM_THREADS") or "").partition(",")[0].strip()

@@ -11,7 +11,7 @@ from xbackend._core.protocols.ctc import Threads
 from xbackend._kernels.ngram.model import NgramModel
 from xbackend._kernels.problem import Int32Array
 from xbackend._native import extension
-from xbackend.errors import KernelError, TooLargeError
+from xbackend.errors import TooLargeError
 
 WIDEST_BEAM = 2**22
 
@@ -40,10 +40,7 @@ def spans_of(packed: bytes) -> Iterator[tuple[int, int, int, float]]:
 
 def build() -> str:
     """The name of the build to run. It raises if there is none."""
-    if extension.native and (name := extension.kernel_name()) != "numpy":
-        return name
-    reason = extension.kernel_path().reason
-    raise KernelError(f"CTCDecoder needs the C++ kernel, and has no NumPy form. {reason}")
+    return extension.native_build("CTCDecoder")
 
 
 def can_spell(spellings: Iterable[bytes], phrases: Iterable[bytes]) -> list[bool]:
