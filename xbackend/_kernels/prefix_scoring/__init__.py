@@ -1,0 +1,1 @@
+"""Prefix probabilities, for a search that adds one label at a time."""
