@@ -40,6 +40,9 @@ namespace {
 #include "_kernels/loss/loss.h"
 #include "_kernels/alignment/viterbi.h"
 #include "_kernels/beam_search/frames.h"
+#include "_kernels/prefix_scoring/tiles.h"
+#include "_kernels/prefix_scoring/recursion.h"
+#include "_kernels/prefix_scoring/sums.h"
 
 template <class R>
 void scale(char* frame, int classes, double factor) {
@@ -66,7 +69,8 @@ constexpr Kernels kKernels = {
      kWideLoss<R, 4>, kWideLoss<R, 8>, kWideLoss<R, Digits::kMost>},
     {kAlign<R, 0>, kAlign<R, 4>, kAlign<R, Digits::kMost - 1>},
     scale<R>,
-    kFrameKernel<R>};
+    kFrameKernel<R>,
+    kPrefixKernel<R>};
 
 }  // namespace
 

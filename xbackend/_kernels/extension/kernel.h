@@ -2,6 +2,7 @@
 #pragma once
 
 #include "_kernels/beam_search/frame_kernel.h"
+#include "_kernels/prefix_scoring/kernel.h"
 #include "_native/cpu/digits.h"
 #include "_native/cpu/workspace.h"
 
@@ -48,6 +49,7 @@ struct Kernels {
   AlignKernel align[3];
   void (*scale)(char* frame, int classes, double factor);
   FrameKernel frame;
+  PrefixKernel prefix;
 };
 
 struct InstructionSet {
