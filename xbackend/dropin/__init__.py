@@ -11,6 +11,7 @@ __all__ = ["install"]
 _NEEDS = {
     "chainer_ctc": "chainer",
     "chainer_trainer": "chainer",
+    "espnet": None,
     "torch_functional": "pytorch",
     "torch_nn": "pytorch",
     "warpctc_pytorch": "pytorch",
@@ -20,5 +21,6 @@ _NEEDS = {
 def __getattr__(name: str) -> ModuleType:
     if name not in _NEEDS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    registry.import_framework(_NEEDS[name])
+    if framework := _NEEDS[name]:
+        registry.import_framework(framework)
     return importlib.import_module(f"{__name__}.{name}")

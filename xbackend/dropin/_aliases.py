@@ -1,5 +1,6 @@
 """Serves the drop-ins under the names of the libraries that they replace."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from xbackend._core.import_hooks import when_imported
 from xbackend.errors import BackendBrokenError
 
 # Old module -> its drop-in. `chainer_ctc` is only the package around one.
@@ -15,6 +17,13 @@ _ALIASES = {
     "chainer_ctc": None,
     "chainer_ctc.warpctc": "chainer_ctc",
 }
+
+# Each of ESPnet's prefix scorers -> the module that defines it, in new releases and in old ones.
+ESPNET_SCORERS = {
+    "CTCPrefixScore": ("espnet2.legacy.nets.ctc_prefix_score", "espnet.nets.ctc_prefix_score"),
+    "CTCPrefixScorer": ("espnet2.legacy.nets.scorers.ctc", "espnet.nets.scorers.ctc"),
+}
+_ESPNET_DROP_IN = "xbackend.dropin.espnet"
 
 
 class _AliasImporter(MetaPathFinder, Loader):
@@ -34,7 +43,20 @@ class _AliasImporter(MetaPathFinder, Loader):
 _importer = _AliasImporter()
 
 
-def install(*, torch: bool = False) -> None:
+def _too_late(name: str) -> BackendBrokenError:
+    return BackendBrokenError(
+        f"{name} is imported already, so the code that uses it would keep the original. "
+        "Call xbackend.dropin.install() before importing that code.",
+        name=name,
+    )
+
+
+def _replace_scorer(home: str, name: str) -> None:
+    names = vars(sys.modules[home])
+    names[name] = importlib.import_module(_ESPNET_DROP_IN).replacement_for(names[name])
+
+
+def install(*, torch: bool = False, espnet: bool = False) -> None:
     """Make `import warpctc_pytorch` and `import chainer_ctc.warpctc` give the drop-ins.
 
     They take the place of installed originals. Call this at the top of the script, outside the
@@ -44,6 +66,8 @@ def install(*, torch: bool = False) -> None:
         torch: Also import PyTorch, and put `torch_functional.ctc_loss` in the place of
             `torch.nn.functional.ctc_loss`, which `torch.nn.CTCLoss` calls too. Code that has
             already run `from torch.nn.functional import ctc_loss` keeps the original.
+        espnet: Also put `espnet.CTCPrefixScorer` and `espnet.CTCPrefixScore` in the place of
+            ESPnet's prefix scorers, as ESPnet is imported.
 
     Example:
         >>> import xbackend as xb
@@ -55,11 +79,14 @@ def install(*, torch: bool = False) -> None:
     for name in _ALIASES:
         module = sys.modules.get(name)
         if module is not None and getattr(module, "__loader__", None) is not _importer:
-            raise BackendBrokenError(
-                f"{name} is imported already, so the code that uses it would keep the original. "
-                "Call xbackend.dropin.install() before importing that code.",
-                name=name,
-            )
+            raise _too_late(name)
+    scorers = [(home, name) for name, homes in ESPNET_SCORERS.items() for home in homes if espnet]
+    for home, name in scorers:
+        scorer = getattr(sys.modules.get(home), name, None)
+        if scorer is not None and scorer.__module__ != _ESPNET_DROP_IN:
+            raise _too_late(home)
+    for home, name in scorers:
+        when_imported(home, functools.partial(_replace_scorer, home, name))
     if _importer not in sys.meta_path:
         sys.meta_path.insert(0, _importer)
     if torch:
