@@ -47,7 +47,7 @@ def test_the_examples_in_the_docstrings(tmp_path):
         import doctest, importlib, sys, xbackend as xb
         found = [getattr(xb, name) for name in xb.__all__ if name != "dropin"]
         found += [getattr(xb.dropin, name) for name in ("torch_nn", "warpctc_pytorch", "install")]
-        found += [xb.dropin.chainer_ctc, xb.dropin.chainer_trainer]
+        found += [xb.dropin.chainer_ctc, xb.dropin.chainer_trainer, xb.dropin.espnet]
         runner = doctest.DocTestRunner()
         for each in found:
             for test in doctest.DocTestFinder().find(each, globs={}):

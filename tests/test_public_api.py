@@ -30,6 +30,11 @@ SIGNATURES = {
     "word_bonus=1.5, hotwords=(), hotword_bonus=10.0",
     "CTCDecoder.__call__": "self, logits, input_lengths=None, *, layout='BTV'",
     "CTCDecoder.stream": "self",
+    "CTCPrefixScorer": "logits, input_lengths=None, *, blank=0, eos=None, layout='BTV'",
+    "CTCPrefixScorer.start": "self",
+    "CTCPrefixScorer.score": "self, states, candidates=None",
+    "CTCPrefixScorer.advance": "self, states, labels",
+    "CTCPrefixScorer.extend": "self, logits, input_lengths=None",
     "unwrap": "model",
     "named_parameters": "model",
     "get_state": "model",
@@ -63,7 +68,9 @@ SIGNATURES = {
     "compare": "model_a, model_b, loss_fn, batch, *, rename=None, tolerance=1e-05, keep_on_host=()",
     "register_layer": "*, chainer, pytorch, to_pytorch=None, to_chainer=None",
     "diagnose": "backend=None, *, timeout=120.0",
-    "dropin.install": "*, torch=False",
+    "dropin.install": "*, torch=False, espnet=False",
+    "dropin.espnet.CTCPrefixScore": "x, blank, eos, xp",
+    "dropin.espnet.CTCPrefixScorer": "ctc, eos, window_margin=0",
 }
 DROP_INS = {
     "pytorch": {

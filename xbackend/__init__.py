@@ -21,6 +21,7 @@ from xbackend._ctc.beam_search import CTCDecoder
 from xbackend._ctc.decoding import ctc_greedy_decode
 from xbackend._ctc.hypothesis import Hypothesis, Word
 from xbackend._ctc.loss import ctc_loss, ctc_posteriors
+from xbackend._ctc.prefix_scoring import CTCPrefixScorer
 from xbackend._distributed.launching import launch
 from xbackend._distributed.world import World
 from xbackend._params.access import (
@@ -47,6 +48,7 @@ __all__ = [
     "Alignment",
     "Batches",
     "CTCDecoder",
+    "CTCPrefixScorer",
     "Comparison",
     "Device",
     "Evaluation",
