@@ -16,6 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 TESTS = ["test_loss_on_cpu.py", "test_alignment.py", "test_extension.py"]
 TESTS += ["test_beam_search.py", "test_beam_search_words.py"]
+TESTS += ["test_prefix_scoring.py"]
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = [
     *("-std=c++17", "-O1", "-g1", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"),

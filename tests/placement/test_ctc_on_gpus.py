@@ -231,3 +231,18 @@ def test_posteriors_and_scores_as_they_are(backend, here, path, dtype, error):
     assert_allclose(xb.to_numpy(posteriors).swapaxes(0, 1), wanted, atol=error)
     backward(xb.ctc_loss(logits, TARGETS, LENGTHS, layout="TBV", normalize=False), -3.0)
     assert_allclose(xb.to_numpy(logits.grad).swapaxes(0, 1), wanted, atol=error)
+
+
+def test_prefix_scores_follow_the_logits(backend, here):
+    logits = leaf(LOGITS, backend, here)
+    labels, candidates = (
+        xb.asarray(np.int32(each), backend=backend, device=here)
+        for each in ([1, 4, 2], [[0, 1], [3, 4], [2, 2]])
+    )
+    results = []
+    for scores in (LOGITS, logits, getattr(logits, "array", logits)):  # Chainer's holds CuPy's
+        scorer = xb.CTCPrefixScorer(scores, LENGTHS)
+        results.append(scorer.score(scorer.advance(scorer.start(), labels), candidates))
+        assert type(results[-1]) is type(scores)
+        assert xb.device_of(results[-1]) == xb.device_of(scores)
+        assert_array_equal(xb.to_numpy(results[-1]), results[0])
