@@ -127,10 +127,13 @@ def test_without_the_extension_it_says_how_to_get_it(monkeypatch):
         import sys
         sys.modules["xbackend._native._extension"] = None
         import numpy as np, xbackend as xb
+        print(xb._native.extension.kernel_path().reason)
         xb.CTCPrefixScorer(np.zeros((1, 2, 3)))
     """
-    last = run_python(script, check=False).stderr.splitlines()[-1]
-    assert "KernelError" in last and "Install a C++17 compiler" in last
+    done = run_python(script, check=False)
+    last = done.stderr.splitlines()[-1]
+    assert "KernelError: CTCPrefixScorer needs the C++ kernel" in last
+    assert "install" in done.stdout and last.endswith(done.stdout.strip())
     monkeypatch.setenv("XBACKEND_CTC_KERNEL", "numpy")
     with pytest.raises(RuntimeError, match=r"needs the C\+\+ kernel.*XBACKEND_CTC_KERNEL"):
         xb.CTCPrefixScorer(LOGITS)

@@ -66,7 +66,8 @@ def hard_cases(dtype):
     logits, target = speech(90, 18, 8, dtype=dtype)
     yield logits + dtype(1e4), target
     yield np.tile(logits[:30], (3, 1)), target  # several places fit a prefix equally well
-    for mask in (-1e4, -1e9, -1e30, np.finfo(np.float32).min, -np.inf):
+    lowest = max(float(np.finfo(dtype).min), -1e300)
+    for mask in (-1e4, -1e9, -1e30, lowest, -np.inf):
         for where in (np.s_[:, target[1]], np.s_[20:60, 0], np.s_[:70, 1::2]):
             masked = logits.copy()
             masked[where] = mask
