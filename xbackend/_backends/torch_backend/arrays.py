@@ -9,7 +9,7 @@ import torch
 
 from xbackend._core import nested
 from xbackend._core.devices import CPU, Device
-from xbackend._core.protocols import Array, HostArray
+from xbackend._core.protocols import BFLOAT16_BITS, Array, HostArray
 
 nested.FIXED_FIELDS[torch.nn.utils.rnn.PackedSequence] = ("batch_sizes",)  # always on the CPU
 
@@ -56,6 +56,9 @@ def _native_dtype(dtype: Any) -> torch.dtype | None:
 
 def convert(data: Array, device: Device, dtype: Any = None) -> torch.Tensor:
     if isinstance(data, np.ndarray):
+        if data.dtype == BFLOAT16_BITS:
+            data = convert(data.view(np.int16), CPU).view(torch.bfloat16)
+            return convert(data, device, dtype)
         # PyTorch shares no memory that is read-only, byte-swapped or oddly strided.
         odd_strides = any(stride < 0 or stride % data.itemsize for stride in data.strides)
         if odd_strides or not data.flags.writeable or not data.dtype.isnative:
