@@ -6,12 +6,14 @@ import math
 import os
 import signal
 import stat
+import threading
 import time
+import zlib
 
 import numpy as np
 import pytest
 import safetensors
-from builders.layers import W, assert_same_state, container, inputs, linear, network
+from builders.layers import W, assert_same_state, container, inputs, linear, network, write
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import run_python
@@ -239,6 +241,30 @@ def test_no_truncation_or_flipped_bit_loads(backend, path):
         with pytest.raises(CheckpointError, match=r"corrupt|truncated|newer"):
             xb.load(path, other)
     assert_same_state(before, other)
+
+
+@pytest.mark.parametrize("writer", ["xbackend", "framework"])
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_an_array_of_many_pieces_is_checked_throughout(
+    backend, writer, has_threads, path, monkeypatch
+):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    source, target = linear(backend, 601, 501), linear(backend, 601, 501)
+    write(path, source, writer)
+    content = path.read_bytes()
+    if writer == "xbackend":
+        weight = xb.get_state(source)[W[backend]].tobytes()
+        assert f"{zlib.crc32(b'F32[501,601]' + weight):08x}".encode() in content
+    xb.load(path, target)
+    assert_same_state(source, target)
+    for place in (10_000, len(content) // 2, len(content) - 10_000):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(CheckpointError, match="corrupt"):
+            xb.load(path, target)
 
 
 def test_a_newer_file_says_so(backend, path):

@@ -17,7 +17,7 @@ import numpy as np
 import safetensors
 
 from xbackend._checkpoints.contents import Stored
-from xbackend._checkpoints.formats import atomic, dtypes, faults, limits
+from xbackend._checkpoints.formats import atomic, dtypes, faults, limits, transfer
 from xbackend._core.protocols import HostArray
 from xbackend.errors import CheckpointError
 
@@ -31,7 +31,6 @@ _CODES = {
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH_BYTES = 8
-_PIECE_BYTES = 2**20
 _METADATA = "__metadata__"
 
 
@@ -43,17 +42,9 @@ def checksum(content: bytes) -> str:
     return f"{zlib.crc32(content):08x}"
 
 
-def _transfer(entry: Mapping[str, Any], raw: HostArray, move: Callable[[Any], object]) -> str:
-    """Read or write `raw` with `move`, and return its checksum.
-
-    It goes in pieces, so that the checksum finds each one still in the processor's cache.
-    """
-    crc = zlib.crc32(f"{entry['dtype']}[{','.join(map(str, entry['shape']))}]".encode())
-    content = raw.view(np.uint8).data
-    for start in range(0, len(content), _PIECE_BYTES):
-        move(piece := content[start : start + _PIECE_BYTES])
-        crc = zlib.crc32(piece, crc)
-    return f"{crc:08x}"
+def _crc_of_header(entry: Mapping[str, Any]) -> int:
+    """A tensor's checksum starts from that of its type and shape."""
+    return zlib.crc32(f"{entry['dtype']}[{','.join(map(str, entry['shape']))}]".encode())
 
 
 def _validate(path: str | Path) -> None:
@@ -103,17 +94,12 @@ class Reader:
                 f"{self._path}: {name} has dtype {entry['dtype']}, which xbackend cannot read. "
                 "Save it as float16, bfloat16 or wider."
             )
-
-        def fill(piece: memoryview) -> None:
-            if self._file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
-                raise faults.truncated(self._path, f"it ends inside {name}")
-
         with faults.parsing(self._path, name):
             raw = np.empty(math.prod(entry["shape"]), dtypes.on_disk(dtype))
             self._file.seek(self._start + entry["data_offsets"][0])
             if expected is None:
-                fill(raw.view(np.uint8).data)
-            elif _transfer(entry, raw, fill) != expected:
+                transfer.fill(self._file, raw.view(np.uint8).data)
+            elif f"{transfer.read(self._file, raw, _crc_of_header(entry)):08x}" != expected:
                 raise faults.corrupt(self._path, f"{name} fails its checksum")
         return dtypes.from_disk(raw, dtype).reshape(entry["shape"])
 
@@ -165,7 +151,8 @@ def write(
         with draft.open("xb") as file:
             file.seek(len(header()))
             for name, entry in entries.items():
-                checksums[name] = _transfer(entry, _bytes_of(name, tensors[name]), file.write)
+                crc = transfer.write(file, _bytes_of(name, tensors[name]), _crc_of_header(entry))
+                checksums[name] = f"{crc:08x}"
             file.seek(0)
             file.write(header())
         try:

@@ -116,7 +116,7 @@ def _recognise(file: BinaryIO, path: str, cleanup: contextlib.ExitStack) -> Chec
     if start.startswith(b"PK\x03\x04"):
         archive = _open_zip(file, path)
         if torch_save.looks_like_zip(archive):
-            return torch_save.read_zip(archive, path)
+            return torch_save.read_zip(archive, file, path)
         if chainer_npz.looks_like(archive):
             if (content := chainer_npz.embedded(archive, path)) is None:
                 return chainer_npz.read(archive, path)

@@ -5,21 +5,22 @@ import functools
 import io
 import math
 import os
+import struct
 import zipfile
 from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO
+from typing import IO, BinaryIO
 
 import numpy as np
 
 from xbackend._checkpoints.contents import Checkpoint, Stored
-from xbackend._checkpoints.formats import dtypes, faults, limits, pickles, state_dicts
+from xbackend._checkpoints.formats import dtypes, faults, limits, pickles, state_dicts, transfer
 from xbackend._core.protocols import HostArray
 from xbackend._params.staging import widened
 from xbackend.errors import CheckpointError
 
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _PICKLE = "data.pkl"
-_PIECE_BYTES = 2**18
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the two fields that follow.
 
 
 def looks_like_old(start: bytes) -> bool:
@@ -90,17 +91,21 @@ class _Storages:
             return np.asarray(-widened(values) if tensor.negated else values)
 
 
-def _read_all(file: Any, size: int) -> HostArray:
-    """Reads in pieces, because a zip member makes a copy of whatever it is asked for."""
-    content = np.empty(size, np.uint8)
-    for start in range(0, size, _PIECE_BYTES):
-        piece = content[start : start + _PIECE_BYTES]
-        if file.readinto(piece.data) != len(piece):
-            raise EOFError("the data ends early")
+def _read_member(archive: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo) -> HostArray:
+    content = np.empty(info.file_size, np.uint8)
+    with archive.open(info) as member:  # This checks the member's own header.
+        source: IO[bytes] = member
+        if info.compress_type == zipfile.ZIP_STORED:  # zipfile would copy each byte once more.
+            file.seek(info.header_offset)
+            file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+            source = file
+        crc = transfer.read(source, content)
+    if crc != getattr(info, "CRC", crc):
+        raise zipfile.BadZipFile(f"{info.filename} fails its checksum")
     return content
 
 
-def read_zip(archive: zipfile.ZipFile, path: str) -> Checkpoint:
+def read_zip(archive: zipfile.ZipFile, file: BinaryIO, path: str) -> Checkpoint:
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "constants.pkl" in members:
         raise CheckpointError(
@@ -115,8 +120,7 @@ def read_zip(archive: zipfile.ZipFile, path: str) -> Checkpoint:
     sizes = {name.removeprefix("data/"): info.file_size for name, info in members.items()}
 
     def storage(key: str) -> HostArray:
-        with archive.open(members[f"data/{key}"]) as member:
-            return _read_all(member, sizes[key])
+        return _read_member(archive, file, members[f"data/{key}"])
 
     with faults.parsing(path, "its index"):
         index = io.BytesIO(archive.read(members[_PICKLE]))
@@ -131,8 +135,10 @@ def read_old(file: BinaryIO, path: str) -> Checkpoint:
     sizes: dict[str, int] = {}
 
     def storage(key: str) -> HostArray:
+        content = np.empty(sizes[key], np.uint8)
         file.seek(starts[key])
-        return _read_all(file, sizes[key])
+        transfer.fill(file, content.data)
+        return content
 
     with faults.parsing(path, "its index"):
         budget = limits.Budget(path)
