@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import zipfile
+import zlib
 
 from numpy.lib import format as npy
 
@@ -53,3 +54,22 @@ def npy_member(shape, dtype="<f4", size=0):
 def safetensors_file(shape, dtype="F32", size=0, name="bias"):
     header = json.dumps({name: {"dtype": dtype, "shape": shape, "data_offsets": [0, size]}})
     return len(header).to_bytes(8, "little") + header.encode() + bytes(size)
+
+
+def _parts(path):
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), content[end:]
+
+
+def manifest_of(path):
+    return json.loads(_parts(path)[0]["__metadata__"]["xbackend.manifest"])
+
+
+def with_manifest(path, manifest):
+    """One of xbackend's files with another manifest, under a right checksum."""
+    (header, data), text = _parts(path), json.dumps(manifest)
+    checksum = f"{zlib.crc32(text.encode()):08x}"
+    header["__metadata__"] |= {"xbackend.manifest": text, "xbackend.checksum": checksum}
+    encoded = json.dumps(header).encode()
+    return len(encoded).to_bytes(8, "little") + encoded + data

@@ -1,20 +1,34 @@
 """Files that declare too much or make no sense, and the cost of large sound ones."""
 
-import json
+import copy
+import functools
+import itertools
+import operator
 import pickle
 import sys
+import tracemalloc
+import types
 import zipfile
 
 import numpy as np
 import pytest
-from builders.layers import container, linear, write
-from hostile_files import call, npy_member, opcodes, safetensors_file, tensor, torch_file, zipped
+from builders.layers import container, inputs, linear, write
+from hostile_files import (
+    call,
+    manifest_of,
+    npy_member,
+    opcodes,
+    safetensors_file,
+    tensor,
+    torch_file,
+    with_manifest,
+    zipped,
+)
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from processes import run_python
 
 import xbackend as xb
-from xbackend._checkpoints.formats import container as safetensors_container
 from xbackend._checkpoints.formats import limits
 from xbackend._tools.inspection import describe
 from xbackend.errors import CheckpointError, StateError
@@ -59,6 +73,7 @@ def test_small_files_that_declare_too_much_are_refused_under_a_cap(tmp_path):
         (torch_file(KEY, b"]2a"), "nested more than 100 deep"),
         (torch_file(b")" + (pickle.DUP + pickle.TUPLE2) * 60, b"N"), "5,000,000 objects"),
         (torch_file(KEY, lists_that_double_after_they_are_shared(60)), "5,000,000 objects"),
+        (torch_file(KEY, pickle.BYTEARRAY8 + (2**40).to_bytes(8, "little")), "ends early"),
         (torch_file(b"N0" * 10**6), "compressed over 50-fold"),
         (torch_file(KEY, tensor((30_000, 30_000), (0, 0))), "far larger than the data"),
         (torch_file(KEY, tensor((2**30, 2**30), (0, 0))), "1,099,511,627,776 elements"),
@@ -94,6 +109,19 @@ def test_the_limits_that_only_large_files_reach(content, limit, words, path, mon
     monkeypatch.setattr(limits, limit, 1000)
     with pytest.raises(CheckpointError, match=words):
         describe(path)
+
+
+@pytest.mark.parametrize("opcode", [b"(", b"]", b"\x8f", b"N\x85", b"\x8c\x02ab", b"I999\n"])
+def test_a_long_stream_is_refused_before_any_object_is_made(opcode, path, monkeypatch):
+    monkeypatch.setattr(limits, "OBJECTS", 50_000)
+    path.write_bytes(torch_file(stream := opcode * 50_000))
+    tracemalloc.start()
+    try:
+        with pytest.raises(CheckpointError, match="more than 50,000 objects"):
+            describe(path)
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(stream) + 500_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_save_writes_nothing_that_load_would_refuse(backend, path):
@@ -194,12 +222,11 @@ FILES = st.one_of(
 fuzzing = settings(max_examples=150, suppress_health_check=list(HealthCheck))
 
 
-def loads_or_is_refused(path, backend):
-    model = linear(backend)
-    before = xb.get_state(model)
+def loads_or_is_refused(path, subject, **options):
+    before = xb.get_state(model := getattr(subject, "model", subject))
     try:
         describe(path)
-        xb.load(path, model, strict=False)
+        xb.load(path, subject, strict=False, **options)
     except (CheckpointError, StateError):
         np.testing.assert_equal(xb.get_state(model), before)
 
@@ -208,25 +235,47 @@ def loads_or_is_refused(path, backend):
 @given(FILES)
 def test_any_structure_loads_or_is_refused(backend, path, content):
     path.write_bytes(content)
-    loads_or_is_refused(path, backend)
+    loads_or_is_refused(path, linear(backend))
 
 
 @pytest.mark.filterwarnings("ignore::xbackend.errors.SettingsWarning")
 @fuzzing
 @given(st.data())
 def test_any_manifest_with_a_right_checksum_loads_or_is_refused(backend, path, data):
-    from safetensors import safe_open
-    from safetensors.numpy import load_file, save_file
-
     if not (sound := path.with_name("sound")).exists():
         xb.save(sound, linear(backend), extra=(1,))
-    with safe_open(sound, "np") as file:
-        metadata = file.metadata()
-    manifest = json.loads(metadata["xbackend.manifest"])
+    manifest = manifest_of(sound)
     model = manifest["model"]
     part = data.draw(st.sampled_from([manifest, model, model["layers"], model["layers"][""]]))
     part[data.draw(st.sampled_from([*part, "bases", "hooks"]))] = data.draw(VALUES)
-    metadata["xbackend.manifest"] = text = json.dumps(manifest)
-    metadata["xbackend.checksum"] = safetensors_container.checksum(text.encode())
-    save_file(load_file(sound), path, metadata)
-    loads_or_is_refused(path, backend)
+    path.write_bytes(with_manifest(sound, manifest))
+    loads_or_is_refused(path, linear(backend))
+
+
+def places(node):
+    """The keys that lead to each value in a manifest's `node`."""
+    for key in node if isinstance(node, dict) else range(len(node)):
+        yield (key,)
+        if isinstance(node[key], dict | list):
+            yield from ((key, *inner) for inner in places(node[key]))
+
+
+@pytest.mark.filterwarnings("ignore::xbackend.errors.SettingsWarning")
+def test_a_forged_run_resumes_or_is_refused(backend, path):
+    def start():
+        optimizer = xb.make_optimizer(model := linear(backend), "adam", lr=0.1)
+        return xb.Updater(model, optimizer, lambda m, x: m(x)[0, 0], collate=np.stack, ema=0.5)
+
+    (updater := start()).update(list(inputs(2, 3)))
+    state = {"own": types.SimpleNamespace(state_dict=dict, load_state_dict=repr)}
+    xb.save(sound := path.with_name("sound"), updater, state=state)
+    manifest, updater = manifest_of(sound), start()
+    wrong = itertools.cycle([None, "x", [[]], {"x": 1}, -1, "absent", []])
+    for *parents, last in places({key: manifest[key] for key in ("updater", "state")}):
+        forged = copy.deepcopy(manifest)
+        parent = functools.reduce(operator.getitem, parents, forged)
+        parent[last] = next(wrong)
+        if parent[last] == "absent":
+            del parent[last]
+        path.write_bytes(with_manifest(sound, forged))
+        loads_or_is_refused(path, updater, state=state)

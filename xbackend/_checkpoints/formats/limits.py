@@ -20,6 +20,8 @@ PICKLE_RATIO, PICKLE_ALLOWANCE_BYTES = 50, 2**20  # for compression, which torch
 VIEW_FACTOR, VIEW_ALLOWANCE_BYTES = 16, 2**27
 
 _BYTES_PER_OBJECT = 256
+_COST_OF_A_WALK = 20  # Starting one takes as long as making this many plain objects.
+_STRINGS, _CONTAINERS = (str, bytes, bytearray), (dict, list, tuple, set, frozenset)
 
 
 def exceeded(path: str, what: str) -> CheckpointError:
@@ -63,24 +65,25 @@ class Budget:
     """Counts the objects of one file. One that is used in several places counts each time."""
 
     def __init__(self, path: str) -> None:
-        self.path, self._left = path, OBJECTS
+        self.path, self.left = path, OBJECTS
 
     def spend(self, count: int) -> None:
-        self._left -= count
-        if self._left < 0:
+        self.left -= count
+        if self.left < 0:
             raise exceeded(self.path, f"more than {OBJECTS:,} objects")
 
     def spend_on(self, value: Any) -> None:
         """Count all that `value` holds. A long string or number counts as several objects."""
-        self.spend(self._measure(value, 0, {})[0])
+        count, depth = self._measure(value, 0, {})
+        self.spend(count + (_COST_OF_A_WALK if depth else 0))
 
     def _measure(
         self, value: Any, level: int, known: dict[int, tuple[int, int]]
     ) -> tuple[int, int]:
         """Return the count and the depth. A container that is `known` is not walked again."""
-        if isinstance(value, str | bytes | bytearray):
+        if isinstance(value, _STRINGS):
             return len(value) // _BYTES_PER_OBJECT, 0
-        if not isinstance(value, dict | list | tuple | set | frozenset):
+        if not isinstance(value, _CONTAINERS):
             return (value.bit_length() // _BYTES_PER_OBJECT if isinstance(value, int) else 0), 0
         if id(value) not in known:
             check_depth(level, self.path)

@@ -14,7 +14,7 @@ import numpy as np
 
 from xbackend._checkpoints.contents import Checkpoint, Stored, Weights
 from xbackend._checkpoints.formats import container, faults, limits, trees
-from xbackend._core import registry
+from xbackend._checkpoints.formats.manifest import is_well_formed
 from xbackend.errors import CheckpointError
 
 VERSION = 2
@@ -102,25 +102,6 @@ def wrote(reader: container.Reader) -> bool:
     return any(key.startswith("xbackend.") for key in reader.metadata)
 
 
-def _is_well_formed(checkpoint: Checkpoint) -> bool:
-    """The checksum shows that a manifest is undamaged, not that xbackend wrote it."""
-    weights = checkpoint.weights
-    layers, metadata = weights.layers.values(), weights.metadata
-    metadata = {} if metadata is None else metadata
-    dicts = [weights.objects, checkpoint.state, *metadata.values()]
-    dicts += [each for each in (checkpoint.updater, checkpoint.batches) if each is not None]
-    dicts += [layer["settings"] for layer in layers]
-    strings = [*weights.names, *weights.layers, *metadata, *checkpoint.state]
-    for layer in layers:
-        strings += [layer["type"], layer["kind"] or "", *layer.get("bases", ())]
-        strings += layer.get("hooks", ())
-    return (
-        weights.backend in (None, *registry.FRAMEWORKS)
-        and all(isinstance(each, dict) for each in dicts)
-        and all(isinstance(each, str) for each in strings)
-    )
-
-
 def read(reader: container.Reader, path: str) -> Checkpoint:
     with faults.parsing(path, "its manifest"):
         version = int(reader.metadata[_VERSION_KEY])
@@ -158,6 +139,6 @@ def read(reader: container.Reader, path: str) -> Checkpoint:
             step=manifest["step"],
             origin=f"{manifest['writer']}, format version {version}",
         )
-        if not _is_well_formed(checkpoint):
+        if not is_well_formed(checkpoint):
             raise faults.corrupt(path, "its manifest does not follow the format")
         return checkpoint

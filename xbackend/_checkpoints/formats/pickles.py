@@ -5,7 +5,7 @@ becomes an inert `Foreign`, so a snapshot's weights can be read whatever else it
 """
 
 import collections
-import os
+import io
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from xbackend._checkpoints.formats import limits
+from xbackend._checkpoints.formats import limits, opcodes
 
 _STORAGE_DTYPES = {
     "BFloat16Storage": "bfloat16",
@@ -31,8 +31,6 @@ _STORAGE_DTYPES = {
     "UntypedStorage": "uint8",
 }
 _PLAIN_DTYPES = {*_STORAGE_DTYPES.values(), "uint16", "uint32", "uint64"}
-# These take the time or the memory of this many further objects.
-_COST_OF_A_TUPLE, _COST_OF_A_SET, _COST_OF_A_CLASS = 2, 3, 50
 
 
 class Foreign:
@@ -150,19 +148,6 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Bounded:
-    """Never asks for more than the file has, since a read allocates what it asks for."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.readline = file, file.readline
-        start = file.tell()
-        self._size = file.seek(0, os.SEEK_END)
-        file.seek(start)
-
-    def read(self, count: int, /) -> bytes:
-        return self._file.read(min(count, self._size))
-
-
 class _Function:
     """A rebuilder as a pickle gets it: something to call, and nothing more."""
 
@@ -173,11 +158,6 @@ class _Function:
         # A list can grow after it was counted, and the rebuilder may copy it.
         self._budget.spend(sum(len(each) for each in args if isinstance(each, list | dict)))
         return self._rebuild(*args)
-
-
-def _load_bytearray(unpickler: Any) -> None:
-    """Python's own fills a bytearray of the stated length before it reads."""
-    unpickler.append(bytearray(unpickler.read(int.from_bytes(unpickler.read(8), "little"))))
 
 
 def _load_build(unpickler: Any) -> None:
@@ -194,38 +174,29 @@ def _count_reuse(unpickler: "Unpickler") -> None:
     unpickler.budget.spend_on(unpickler.stack[-1])
 
 
-def _count_set(unpickler: "Unpickler") -> None:
-    unpickler.budget.spend(_COST_OF_A_SET)
-
-
 def _measure_depth(unpickler: "Unpickler") -> None:
     """Python hashes a tuple by recursion in C, so a deep one as a key would crash the process."""
-    unpickler.budget.spend(_COST_OF_A_TUPLE)
     made, depths = unpickler.stack[-1], unpickler.depths
     inner = [depths.get(id(item), 1) for item in made if type(item) in (tuple, frozenset)]
     depths[id(made)] = depth = 1 + max(inner, default=0)
     limits.check_depth(depth, unpickler.budget.path)
 
 
-_OWN_LOADERS = {pickle.BYTEARRAY8: _load_bytearray, pickle.BUILD: _load_build}
 _CHECKS = {
     **dict.fromkeys((pickle.DUP, pickle.GET, pickle.BINGET, pickle.LONG_BINGET), _count_reuse),
-    **dict.fromkeys((pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3), _measure_depth),
-    pickle.FROZENSET: _measure_depth,
-    pickle.EMPTY_SET: _count_set,
+    **dict.fromkeys(opcodes.TUPLES, _measure_depth),
 }
 
 
-def _limited(opcode: bytes, load: Callable[[Any], None]) -> Callable[[Any], None]:
-    load, check = _OWN_LOADERS.get(opcode, load), _CHECKS.get(opcode)
+def _loader(opcode: bytes, load: Callable[[Any], None]) -> Callable[[Any], None]:
+    if opcode not in _CHECKS:
+        return _load_build if opcode == pickle.BUILD else load
 
-    def limited(unpickler: "Unpickler") -> None:
-        unpickler.budget.spend(1)
+    def load_and_check(unpickler: "Unpickler") -> None:
         load(unpickler)
-        if check:
-            check(unpickler)
+        _CHECKS[opcode](unpickler)
 
-    return limited
+    return load_and_check
 
 
 # The C unpickler's memo is an array, which one damaged index grows to gigabytes.
@@ -233,18 +204,18 @@ class Unpickler(pickle._Unpickler):
     """`storages` gathers the dtype of each storage that the pickle refers to."""
 
     dispatch: ClassVar = {
-        code: _limited(bytes([code]), load) for code, load in pickle._Unpickler.dispatch.items()
+        code: _loader(bytes([code]), load) for code, load in pickle._Unpickler.dispatch.items()
     }
     stack: list[Any]
 
     def __init__(self, file: IO[bytes], budget: limits.Budget) -> None:
-        super().__init__(_Bounded(file), encoding="latin1")  # Python 2 wrote bytes as strings
+        content = io.BytesIO(opcodes.read_pickle(file, budget))
+        super().__init__(content, encoding="latin1")  # Python 2 wrote bytes as strings.
         self.budget = budget
         self.depths: dict[int, int] = {}  # of each tuple, by its id
         self.storages: dict[str, str] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        self.budget.spend(_COST_OF_A_CLASS)
         label = f"{module}.{name}"
         rebuild = _REBUILDERS.get(label.replace("numpy._core.", "numpy.core."))
         return _Function(rebuild, self.budget) if rebuild else _foreign(label)
