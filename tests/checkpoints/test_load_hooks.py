@@ -290,3 +290,32 @@ def test_scripted_shared_and_tied_layers_beside_a_hook(writer, path):
     xb.load(path, target := make())
     assert_same(source, target)
     assert target.tied.weight is target.again.weight
+
+
+def test_a_users_hook_sees_the_layers_that_were_loaded_before_it(writer, path):
+    write(path, source := weight_normed(False), writer)
+    target, seen = weight_normed(False), []
+    target.out.register_load_state_dict_post_hook(lambda *_: seen.append(target.conv.bias.tolist()))
+    xb.load(path, target)
+    assert seen == [source.conv.bias.tolist()]
+
+
+def test_a_fault_on_either_side_of_a_hooks_reach_changes_nothing(path):
+    import torch
+
+    def make():
+        model = weight_normed(False)
+        model.tied = linear("pytorch")
+        model.tied.bias = model.conv.bias
+        return model
+
+    before = copy_of(target := make())
+    for name, value, words in [
+        ("out.bias", torch.full([3], 1e99, dtype=torch.float64), "cannot hold"),
+        ("conv.parametrizations.weight.original0", torch.ones(7), r"\(7,\) in the state"),
+        ("tied.bias", torch.ones(3), "tied to conv.bias in the model"),
+    ]:
+        torch.save({**make().state_dict(), name: value}, path)
+        with pytest.raises(StateError, match=words):
+            xb.load(path, target)
+        assert_same(before, target)

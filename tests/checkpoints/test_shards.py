@@ -57,16 +57,42 @@ def test_shards_of_torch_save(backend, tmp_path):
     assert xb.load(folder, network(backend)).missing == []
 
 
+def peak_of(function, *args):
+    tracemalloc.start()
+    try:
+        function(*args)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def test_less_than_half_of_the_model_is_in_memory(backend, tmp_path):
     model = container(backend, **{f"l{n}": linear(backend, 300, 300) for n in range(10)})
     folder = shard(tmp_path / "model", state := xb.get_state(model))
-    tracemalloc.start()
-    try:
-        xb.load(folder, model)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    peak = peak_of(xb.load, folder, model)
     assert 360_000 < peak < sum(array.nbytes for array in state.values()) / 2
+
+
+@pytest.mark.pytorch
+def test_only_what_pytorchs_own_hooks_reach_is_in_memory(tmp_path):
+    import torch
+
+    from xbackend._backends.torch_backend.state_dicts import LoadHooks
+
+    def make(normalise):
+        plain = {f"l{n}": linear("pytorch", 300, 300) for n in range(10)}
+        return container("pytorch", normed=normalise(linear("pytorch")), **plain)
+
+    with pytest.warns(FutureWarning):
+        source = make(torch.nn.utils.weight_norm)
+    folder = shard(tmp_path / "model", xb.get_state(source))
+    target, reference = (make(torch.nn.utils.parametrizations.weight_norm) for _ in range(2))
+    reference.load_state_dict(source.state_dict())
+    assert peak_of(xb.load, folder, target) < 5 * 360_000
+    # tracemalloc does not see PyTorch's memory, which holds the copies for a rollback.
+    _, kept = LoadHooks(target).state_dict()
+    assert sum(tensor.numel() for tensor, *_ in kept) == 3 + 3 + 9
+    assert_same_state(reference, target)
 
 
 def test_a_fault_in_the_last_shard_changes_nothing(backend, folder):

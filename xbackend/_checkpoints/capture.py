@@ -48,7 +48,7 @@ def live_tree(tree: Any, backend: str | None = None) -> Any:
             return leaf
         if not leaf.native or (into := backend or leaf.native) not in imported:
             return leaf.read()
-        return registry.for_arrays(into).arrays.convert(leaf.read(), CPU, leaf.dtype)
+        return registry.for_arrays(into).arrays.convert(leaf.read_for(into), CPU, leaf.dtype)
 
     return nested.map_leaves(read, tree, is_leaf=is_stored)
 

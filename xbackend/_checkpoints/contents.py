@@ -23,6 +23,10 @@ class Stored:
         """The values, with bfloat16 widened to float32."""
         return widened(self.fetch())
 
+    def read_for(self, backend: str) -> HostArray:
+        """As `read`, but the backend whose tensor it was gets bfloat16 as it is."""
+        return self.fetch() if backend == self.native else self.read()
+
 
 def is_stored(value: object) -> bool:
     return isinstance(value, Stored)

@@ -1,9 +1,10 @@
 """Plans the load of a checkpoint's weights into a model. Planning changes nothing.
 
-A load is staged and checked whole, and then written. If the model has load hooks, it instead goes
-through `load_state_dict` inside the transaction, and what reached the layers is checked afterwards.
+A load is staged and checked whole, and then written. What the model's load hooks can reach instead
+goes through `load_state_dict` inside the transaction, and is checked afterwards.
 """
 
+import collections
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -62,18 +63,19 @@ class WeightsPlan:
         self._hooks = hooks if self._hooked else None
         self._optional = set() if self.source.layers else _batch_counts(target)
         arrays = self._match()
-        if self._hooks:
-            staged.raise_problems()  # Names that do not match are left to the hooks.
-            values: Mapping[str, HostArray] = {name: self._build(name) for name in arrays}
-            self._given = self._state_for_hooks(values)
-        else:
-            self._report(staged, self._unmatched())  # Names and shapes are checked before any read.
-            for name in arrays:
+        # Names and shapes are checked before any read, as far as no hook can change them.
+        self._check()
+        for_hooks = {}
+        for name in arrays:
+            if self._hooks and name not in self._hooks.out_of_reach:
+                for_hooks[name] = self._build(name)
+            else:
                 # The shards of a large model are read twice, so as not to be in memory together.
                 again = functools.partial(self._build, name) if checkpoint.is_sharded else None
                 staged.add(name, self._build(name), again)
-            self._staged_report = self._report(staged, self._unmatched())
-            values = staged.arrays
+        self._check()
+        self._given = self._state_for_hooks(for_hooks) if self._hooks else {}
+        values = collections.ChainMap(for_hooks, staged.arrays)  # type: ignore[arg-type]
         crosses = self.translation.crosses
         found = differences.of_weights(self.source, target, values, crosses, self._hooked)
         self.differences = [*found, *ambiguities, *self.translation.ambiguities]
@@ -89,7 +91,7 @@ class WeightsPlan:
         if self._hooks is None:
             for name, value in self.staged.objects.items():
                 transaction.load(name, owners[name], value, in_place=True)
-            return self._staged_report
+            return self._report(self.staged, self._unmatched())
         transaction.protect("the model", self._hooks)
         for name, owner in owners.items():
             transaction.protect(name, owner, in_place=True)
@@ -99,6 +101,13 @@ class WeightsPlan:
     def apply_arrays(self) -> None:
         """The rest of the load, which cannot be refused."""
         registry.lookup(self.backend).models.assign(self.model, self.staged.arrays)
+
+    def _check(self) -> None:
+        if self._hooks:
+            self.staged.refuse_clashes()
+            self.staged.raise_problems()
+        else:
+            self._report(self.staged, self._unmatched())
 
     def _match(self) -> list[str]:
         """Stage all that needs no array to be read, and return the names that get an array."""
@@ -143,8 +152,7 @@ class WeightsPlan:
     def _build(self, name: str) -> HostArray:
         transform = self.translation.transforms[name]
         parts = [self.source.tensors[key] for key in transform.sources]
-        is_copy = not (self.translation.crosses or self._hooks)
-        if is_copy and parts[0].dtype == self.staged.dtype(name):
+        if not self.translation.crosses and parts[0].dtype == self.staged.dtype(name):
             return parts[0].fetch()  # This spares bfloat16 the way through float32.
         return np.asarray(transform.build(*(part.read() for part in parts)))
 
@@ -203,8 +211,8 @@ class WeightsPlan:
         for name in staged.wanted:
             if name in done.arrays:
                 staged.add(name, done.arrays[name])
-            elif name not in done.absent and name not in done.missing:
-                staged.expect(name, None)  # The layer's own code took care of it.
+            elif name in self.staged.arrays or not (name in done.absent or name in done.missing):
+                staged.expect(name, None)  # It is staged, or the layer's own code took care of it.
         if done.error:
             staged.raise_problems()
             raise done.error

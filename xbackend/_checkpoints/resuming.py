@@ -150,9 +150,8 @@ class _OptimizerPlan:
         if not self._crosses and not is_moment:
             kept = capture.live_tree(first, self._backend)
             return lambda parameter: kept
-        moment = np.require(
-            transform.build(*(value.read() for value in values)), requirements=["C", "W"]
-        )
+        parts = (value.read_for(self._backend) for value in values)
+        moment = np.require(transform.build(*parts), requirements=["C", "W"])
         if not self._crosses and not first.native:
             return lambda parameter: moment.astype(self._dtype(parameter), copy=False)
         arrays = registry.for_arrays(self._backend).arrays

@@ -196,7 +196,7 @@ class StagedLoad:
         place = self._models.place_of(target)
         return _Place(*place) if place else id(target)
 
-    def _refuse_clashes(self) -> None:
+    def refuse_clashes(self) -> None:
         places = {
             name: place
             for place, name in self._first_name.items()
@@ -265,7 +265,7 @@ class StagedLoad:
         missed, and `renaming` says how to make names match. `lacking` are further names that the
         model's own code misses.
         """
-        self._refuse_clashes()
+        self.refuse_clashes()
         loaded = [*self._expected, *self.objects]
         if not loaded and not self._problems and (self.names or offered):
             raise StateError(

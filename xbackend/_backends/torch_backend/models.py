@@ -101,12 +101,6 @@ def host_bits(value: torch.Tensor) -> HostArray:
     return arrays.to_numpy(value.detach().view(torch.int16)).view(BFLOAT16_BITS)
 
 
-def _tensor(value: HostArray) -> torch.Tensor:
-    if value.dtype != BFLOAT16_BITS:
-        return arrays.convert(value, CPU)
-    return arrays.convert(value.view("i2"), CPU).view(torch.bfloat16)
-
-
 def assign(model: nn.Module, values: Mapping[str, HostArray]) -> None:
     trained, saved = parameters(model), buffers(model)
     with torch.no_grad():
@@ -118,7 +112,7 @@ def assign(model: nn.Module, values: Mapping[str, HostArray]) -> None:
             with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
                 if 0 in target.stride():  # the elements of an expanded buffer share their memory
                     target.data = target.data.clone(memory_format=torch.contiguous_format)
-                target.copy_(_tensor(value))
+                target.copy_(arrays.convert(value, CPU))
 
 
 def move(model: nn.Module, device: Device) -> None:

@@ -17,6 +17,7 @@ from torch import nn
 
 from xbackend._backends.torch_backend import arrays, models
 from xbackend._core.backend import saved_arrays
+from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.checkpoints import HookedLoad
 from xbackend._params import names
 
@@ -83,18 +84,24 @@ def added_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any] | None
     return added, metadata
 
 
-def _has_load_code(layer: nn.Module) -> bool:
-    """xbackend itself does what PyTorch's lazy layers and normalisations do in a load."""
-    methods = [layer.load_state_dict, layer._load_from_state_dict]
-    methods += [getattr(each, "hook", each) for each in layer._load_state_dict_pre_hooks.values()]
-    return bool(layer._load_state_dict_post_hooks) or not all(
-        (getattr(method, "__module__", None) or "").startswith("torch.nn.modules.")
-        for method in methods
-    )
+def _load_code(layer: nn.Module) -> set[str]:
+    """The packages whose code the layer runs in a load.
+
+    xbackend itself does what PyTorch's lazy layers and normalisations do, so those do not count.
+    """
+    code = [layer.load_state_dict, layer._load_from_state_dict]
+    code += [getattr(each, "hook", each) for each in layer._load_state_dict_pre_hooks.values()]
+    code += layer._load_state_dict_post_hooks.values()
+    modules = [getattr(each, "__module__", None) or "" for each in code]
+    return {each.partition(".")[0] for each in modules if not each.startswith("torch.nn.modules.")}
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.detach().to("cpu", copy=True) if _has_data(tensor) else None
+
+
+def _on_host(value: torch.Tensor, target: torch.Tensor) -> HostArray:
+    return models.host_bits(value) if value.dtype == target.dtype else arrays.to_numpy(value)
 
 
 class _Load:
@@ -125,7 +132,7 @@ class _Load:
             elif torch.is_tensor(current) and _has_data(value := state[key]):
                 # PyTorch takes an array of one element for a scalar.
                 as_scalar = models.shape_of(current) == () and value.shape == (1,)
-                self.result.arrays[name] = arrays.to_numpy(value[0] if as_scalar else value)
+                self.result.arrays[name] = _on_host(value[0] if as_scalar else value, current)
 
     def run(self, state: dict[str, Any]) -> None:
         load = self._model.load_state_dict
@@ -171,7 +178,7 @@ def _write(model: nn.Module, state: dict[str, Any]) -> None:
         if name not in held:
             layers[name.removesuffix(EXTRA_STATE)].set_extra_state(value)
     fitting = [x for x in state if x in held and models.shape_of(held[x]) in (None, state[x].shape)]
-    models.assign(model, {name: arrays.to_numpy(state[name]) for name in fitting})
+    models.assign(model, {name: models.host_bits(state[name]) for name in fitting})
 
 
 class LoadHooks:
@@ -179,7 +186,16 @@ class LoadHooks:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.paths = [prefix[:-1] for prefix, layer in models.walk(model) if _has_load_code(layer)]
+        layers = {prefix[:-1]: layer for prefix, layer in models.walk(model)}
+        code = {path: found for path, layer in layers.items() if (found := _load_code(layer))}
+        self.paths = list(code)
+        self.out_of_reach: set[str] = set()
+        # PyTorch's own hooks, such as weight_norm's, keep to their layer. Others may not.
+        if code and all(found == {"torch"} for found in code.values()):
+            held = saved_arrays(models, model)
+            inside = [name for name in held if not code.keys().isdisjoint(names.parents(name))]
+            reached = {_memory(held[name]) for name in inside}
+            self.out_of_reach = {name for name in held if _memory(held[name]) not in reached}
 
     def state_dict(self) -> Any:
         containers = []
@@ -189,6 +205,9 @@ class LoadHooks:
             containers += [(each, copy.copy(each)) for each in (vars(layer), *inner)]
             held = [*layer._parameters.values(), *layer._buffers.values(), *vars(layer).values()]
             tensors |= {id(each): each for each in held if torch.is_tensor(each)}
+        saved = saved_arrays(models, self._model)
+        for name in self.out_of_reach:
+            tensors.pop(id(saved[name]), None)
         # `.data` keeps the shape and the memory that a tensor has now, even if a hook resizes it.
         return containers, [
             (each, type(each), each.data, _host_copy(each))
@@ -252,7 +271,7 @@ class LoadHooks:
         if direct and load.result.error is None:
             _write(model, direct)  # The way through the hooks may have rounded the values.
         load.result.arrays |= {
-            name: arrays.to_numpy(direct[name]) for name in direct if name in held
+            name: _on_host(direct[name], held[name]) for name in direct if name in held
         }
         load.result.absent -= direct.keys()
         load.result.missing -= direct.keys()

@@ -31,6 +31,7 @@ class LoadHooks(Stateful, Protocol):
     """A model's own code for loading. Its state is all that such code is likely to change."""
 
     paths: list[str]  # of the layers that have such code
+    out_of_reach: set[str]  # the arrays that it can neither read nor change
 
     def load(
         self,
