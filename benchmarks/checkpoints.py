@@ -69,6 +69,9 @@ def measure(case, size, rounds, folder):
     seconds = collections.defaultdict(list)
     for _ in range(rounds):
         for name, run in (*writers, *readers):
+            # A virtual machine may hand free memory back to its host within seconds. Getting it
+            # again can take longer than the work, so each contender finds it freshly used.
+            np.ones(size * 5 // 4, np.uint8)
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
