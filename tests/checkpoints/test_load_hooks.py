@@ -5,7 +5,7 @@ import pytest
 from builders.layers import container, inputs, linear, write
 
 import xbackend as xb
-from xbackend.errors import StateError
+from xbackend.errors import SettingsWarning, StateError
 
 pytestmark = [
     pytest.mark.pytorch,
@@ -319,3 +319,40 @@ def test_a_fault_on_either_side_of_a_hooks_reach_changes_nothing(path):
         with pytest.raises(StateError, match=words):
             xb.load(path, target)
         assert_same(before, target)
+
+
+def test_extra_state_is_set_once_the_layers_weights_are_in(writer, path):
+    import torch
+
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return 2
+
+        def set_extra_state(self, factor):
+            self.scaled = factor * self.weight.detach()
+
+    write(path, source := Scaled(2, 2), writer)
+    xb.load(path, target := Scaled(2, 2))
+    assert torch.equal(target.scaled, 2 * source.weight)
+
+
+def test_moments_and_averages_follow_a_parameter_that_a_hook_renames(path):
+    def start(old):
+        optimizer = xb.make_optimizer(model := weight_normed(old), "adam", lr=0.1)
+        return xb.Updater(
+            model, optimizer, lambda m, x: m.conv(x).square().mean(), collate=np.stack, ema=0.5
+        )
+
+    batch, first, second = list(inputs(5, 2, 4)), start(True), start(False)
+    first.update(batch)
+    xb.save(path, first)
+    before = copy_of(second.model)
+    second.set_options(eps=1e-3)
+    with pytest.raises(SettingsWarning, match=r"eps is 0\.001 here"):
+        xb.load(path, second)
+    assert_same(before, second.model)
+    xb.load(path, second := start(False))
+    for _ in range(2):
+        assert first.update(batch).loss == second.update(batch).loss
+    with first.averaged(), second.averaged():
+        assert first.model.conv.weight_v.equal(second.model.conv.parametrizations.weight.original1)

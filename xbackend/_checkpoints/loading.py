@@ -14,6 +14,7 @@ import numpy as np
 from xbackend._checkpoints import capture, differences
 from xbackend._checkpoints.contents import Checkpoint, Stored, Weights, is_stored
 from xbackend._checkpoints.convert.conversion import translate
+from xbackend._checkpoints.convert.layouts import Transform
 from xbackend._checkpoints.convert.numbering import Numbering
 from xbackend._checkpoints.convert.renaming import Renamer
 from xbackend._checkpoints.transaction import Transaction
@@ -79,6 +80,11 @@ class WeightsPlan:
         crosses = self.translation.crosses
         found = differences.of_weights(self.source, target, values, crosses, self._hooked)
         self.differences = [*found, *ambiguities, *self.translation.ambiguities]
+
+    @property
+    def shapes_layers(self) -> bool:
+        """Whether `apply_arrays` gives a lazy layer its shape."""
+        return not self.staged.unshaped.isdisjoint(self.staged.arrays)
 
     def file_keys(self, name: str) -> list[str]:
         """The file's keys from which the model's `name` is made."""
@@ -216,6 +222,11 @@ class WeightsPlan:
         if done.error:
             staged.raise_problems()
             raise done.error
+        # An optimizer's moments and a moving average follow an array that a hook has renamed.
+        translation.transforms |= {
+            name: translation.transforms.get(old, Transform((old,)))
+            for name, old in done.renamed.items()
+        }
         self._optional |= done.absent - done.missing
         unmatched = {self.keys.get(name, name): name for name in done.unexpected}
         return self._report(staged, unmatched, sorted(done.missing.difference(staged.names)))

@@ -181,18 +181,30 @@ def restore(
                 weights = WeightsPlan(
                     saved, backend, model, strict=strict, only=only, rename=rename
                 )
-                resume = None
-                if updater is not None:
-                    resume = resuming.ResumePlan(saved.updater, weights, stepper_of(updater))
                 parts = list(_further_parts(saved, batches, owners, communicator))
             extra, differences = capture.live_tree(saved.extra), list(weights.differences)
-            if resume is not None:
+        # The weights are too large to keep for a rollback, so they change last, when nothing else
+        # can fail. Only the optimizer of a lazily shaped model has to wait for them.
+        resume, shapes_layers = None, weights.shapes_layers
+        with Transaction(source) as transaction, user_state.on_all_ranks(communicator, "load"):
+            report = weights.load_layers(transaction)  # This shows what the load hooks rename.
+            if updater is not None:
+                resume = resuming.ResumePlan(saved.updater, weights, stepper_of(updater))
                 differences += [*(() if is_snapshot else resume.overridden), *resume.differences]
                 differences += _left_behind(saved, batches, owners)
-            # The warning comes before any change, since a filter may turn it into an error.
+            # The warning comes inside the transaction, since a filter may turn it into an error.
             if differences:
                 _warn_of("The snapshot" if is_snapshot else source, differences)
-        report = _commit(source, communicator, weights, resume, parts)
+            for what, owner, its_state in parts:
+                transaction.load(what, owner, its_state, in_place=True)
+            if resume is not None:
+                resume.load_progress(transaction)
+            if resume is not None and not shapes_layers:
+                resume.load_optimizer(transaction)
+        weights.apply_arrays()
+        if resume is not None and shapes_layers:
+            with Transaction(source) as transaction, user_state.on_all_ranks(communicator, "load"):
+                resume.load_optimizer(transaction)
     return dataclasses.replace(report, extra=extra, differences=differences)
 
 
@@ -210,31 +222,6 @@ def _further_parts(
                 "It holds no position in the batches. Save with batches=..., or load without."
             )
         yield "the position", cursor_of(batches), saved.batches
-
-
-def _commit(
-    source: Path,
-    communicator: Communicator,
-    weights: WeightsPlan,
-    resume: resuming.ResumePlan | None,
-    parts: list[_Part],
-) -> LoadReport:
-    # The weights are too large to keep for a rollback, so they change last, when nothing else can
-    # fail. Only the optimizer of a lazily shaped model has to wait for them.
-    shapes_layers = weights.staged.unshaped.intersection(weights.staged.arrays)
-    with Transaction(source) as transaction, user_state.on_all_ranks(communicator, "load"):
-        for what, owner, state in parts:
-            transaction.load(what, owner, state, in_place=True)
-        report = weights.load_layers(transaction)
-        if resume is not None:
-            resume.load_progress(transaction)
-        if resume is not None and not shapes_layers:
-            resume.load_optimizer(transaction)
-    weights.apply_arrays()
-    if resume is not None and shapes_layers:
-        with Transaction(source) as transaction, user_state.on_all_ranks(communicator, "load"):
-            resume.load_optimizer(transaction)
-    return report
 
 
 @contextlib.contextmanager

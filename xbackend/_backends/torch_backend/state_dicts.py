@@ -92,6 +92,8 @@ def _load_code(layer: nn.Module) -> set[str]:
     code = [layer.load_state_dict, layer._load_from_state_dict]
     code += [getattr(each, "hook", each) for each in layer._load_state_dict_pre_hooks.values()]
     code += layer._load_state_dict_post_hooks.values()
+    if not isinstance(layer, torch.jit.ScriptModule):
+        code.append(layer.set_extra_state)  # It may rely on the layer's weights being in.
     modules = [getattr(each, "__module__", None) or "" for each in code]
     return {each.partition(".")[0] for each in modules if not each.startswith("torch.nn.modules.")}
 
@@ -107,8 +109,11 @@ def _on_host(value: torch.Tensor, target: torch.Tensor) -> HostArray:
 class _Load:
     """One call of `load_state_dict`, watched at the point where each layer copies its values."""
 
-    def __init__(self, model: nn.Module, spellings: Mapping[str, str]) -> None:
+    def __init__(
+        self, model: nn.Module, state: Mapping[str, Any], spellings: Mapping[str, str]
+    ) -> None:
         self._model, self._spellings, self._keys = model, spellings, _Keys(model)
+        self._given_as = {id(value): name for name, value in state.items()}
         uses = collections.Counter(layer for _, layer in models.walk(model))
         self._shared = {layer for layer, count in uses.items() if count > 1}
         self._missing: list[str] = []
@@ -133,6 +138,8 @@ class _Load:
                 # PyTorch takes an array of one element for a scalar.
                 as_scalar = models.shape_of(current) == () and value.shape == (1,)
                 self.result.arrays[name] = _on_host(value[0] if as_scalar else value, current)
+                if (given_as := self._given_as.get(id(value), name)) != name:
+                    self.result.renamed[name] = given_as
 
     def run(self, state: dict[str, Any]) -> None:
         load = self._model.load_state_dict
@@ -266,7 +273,7 @@ class LoadHooks:
             kept = {key: value for key, value in entry.items() if key != "assign_to_params_buffers"}
             given._metadata[keys.key(path)] = kept
 
-        load = _Load(model, spellings)
+        load = _Load(model, state, spellings)
         load.run(given)
         if direct and load.result.error is None:
             _write(model, direct)  # The way through the hooks may have rounded the values.

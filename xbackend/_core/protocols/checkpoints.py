@@ -21,6 +21,7 @@ class HookedLoad:
     """What a load through the model's own code did, by the model's names."""
 
     arrays: dict[str, HostArray] = field(default_factory=dict)  # as the hooks passed them on
+    renamed: dict[str, str] = field(default_factory=dict)  # the name that an array came in under
     absent: set[str] = field(default_factory=set)  # names for which the hooks passed on nothing
     missing: set[str] = field(default_factory=set)  # as the framework reports them
     unexpected: list[str] = field(default_factory=list)
