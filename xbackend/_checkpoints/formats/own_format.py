@@ -1,4 +1,4 @@
-"""xbackend's format, which docs/checkpoints.md specifies.
+"""xbackend's format, which docs/checkpoint_format.md specifies.
 
 Every later release must read what this one writes. Readers pass over keys that they do not know,
 so add keys freely, and raise `VERSION` only where an older reader would go wrong.

@@ -83,7 +83,7 @@ class Layers(Protocol):
 
 
 class OptimizerState(Protocol):
-    """`<backend>/optimizer_state.py`. docs/checkpoints.md specifies the exported dicts."""
+    """`<backend>/optimizer_state.py`. docs/checkpoint_format.md specifies the exported dicts."""
 
     GROUPS_SHARE_OPTIONS: bool  # False where each parameter can be given options of its own
 
