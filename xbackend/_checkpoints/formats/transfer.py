@@ -1,13 +1,6 @@
-"""Moves an array's bytes to or from a file, while another thread computes their CRC-32.
+"""Moves an array's bytes to or from a file, and computes their CRC-32 on the way."""
 
-The checksum takes about as long as the transfer, so doing one after the other would double it.
-"""
-
-import contextlib
 import functools
-import queue
-import threading
-import zlib
 from collections.abc import Callable
 from typing import IO
 
@@ -15,38 +8,23 @@ import numpy as np
 
 from xbackend._core.protocols import HostArray
 
-_PIECE_BYTES = 2**19
-_WORTH_A_THREAD_BYTES = 2**20
+# zlib's checksum takes twice as long as a read from the page cache. libdeflate's gives the same
+# value five times as fast, and is a dependency on the processors for which it has wheels.
+try:
+    from deflate import crc32
+except ImportError:
+    from zlib import crc32
+
+_PIECE_BYTES = 2**20
 
 
 def _in_pieces(flat: HostArray, move: Callable[[memoryview], object], crc: int) -> int:
+    """The checksum finds each piece still in the processor's cache."""
     content = flat.view(np.uint8).data
-    if len(content) <= _WORTH_A_THREAD_BYTES:
-        move(content)
-        return zlib.crc32(content, crc)
-    moved: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
-    results = []
-
-    def add_up(crc: int) -> None:
-        while (piece := moved.get()) is not None:
-            crc = zlib.crc32(piece, crc)
-        results.append(crc)
-
-    thread = threading.Thread(target=add_up, args=[crc], name="xbackend checksum", daemon=True)
-    try:
-        # No thread can start in an `atexit` handler, which may well save a last checkpoint.
-        with contextlib.suppress(RuntimeError):
-            thread.start()
-        for start in range(0, len(content), _PIECE_BYTES):
-            move(piece := content[start : start + _PIECE_BYTES])
-            moved.put(piece)
-    finally:
-        moved.put(None)
-    if thread.ident is None:
-        add_up(crc)
-    else:
-        thread.join()
-    return results[0]
+    for start in range(0, len(content), _PIECE_BYTES):
+        move(piece := content[start : start + _PIECE_BYTES])
+        crc = crc32(piece, crc)
+    return crc
 
 
 def fill(file: IO[bytes], content: memoryview) -> None:
