@@ -81,13 +81,13 @@ def _unwrapped(model: Weights) -> Weights:
 
 def _unlike_layers(model: Weights, last: Weights) -> tuple[list[str], list[str]]:
     """The layers with state that are of different kinds, and the settings that differ."""
-    kinds, settings = [], []
+    kinds, settings, with_state = [], [], names.by_layer(last.tensors)
     for path, layer in model.layers.items():
         if (other := last.layers.get(path)) is None:
             continue
         where = path or "the model"
         keys = ("kind",) if layer["kind"] else ("kind", "type")
-        if any(layer[key] != other[key] for key in keys) and names.inside(last.tensors, path):
+        if any(layer[key] != other[key] for key in keys) and path in with_state:
             kinds.append("{}: a {} and a {}".format(where, *differences.titles(layer, other)))
         ours, theirs = ({**each["settings"], "hooks": each.get("hooks")} for each in (layer, other))
         settings += [

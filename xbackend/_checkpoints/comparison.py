@@ -201,9 +201,10 @@ def _errors(
 ) -> Iterator[tuple[str, Quantity, float]]:
     source, keys = renamer.weights()
     outputs = {renamer.name(path): arrays for path, arrays in first.outputs.items()}
+    with_state = names.by_layer(second.weights.tensors)
     for path, arrays in second.outputs.items():
         # Layers without state, such as activations, need not sit at the same paths.
-        if path not in outputs or not names.inside(second.weights.tensors, path):
+        if path not in outputs or path not in with_state:
             continue
         if (error := _output_error(outputs[path], arrays, tolerance)) is None:
             skipped.append(path)
@@ -222,7 +223,7 @@ def _errors(
 
 def _owner(name: str, weights: Weights) -> str:
     """The outermost layer of a framework's own that holds `name`, else the innermost of all."""
-    holders = [path for path in weights.layers if names.inside([name], path)]
+    holders = [path for path in names.parents(name) if path in weights.layers]
     built_in = (path for path in holders if weights.layers[path]["kind"] != "container")
     return next(built_in, holders[-1])
 

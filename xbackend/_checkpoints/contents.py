@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xbackend._core import nested
+from xbackend._core.host import bfloat16_widened
 from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.checkpoints import Layer
-from xbackend._params.staging import widened
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Stored:
 
     def read(self) -> HostArray:
         """The values, with bfloat16 widened to float32."""
-        return widened(self.fetch())
+        return bfloat16_widened(self.fetch())
 
     def read_for(self, backend: str) -> HostArray:
         """As `read`, but the backend whose tensor it was gets bfloat16 as it is."""
@@ -84,7 +84,7 @@ class Checkpoint:
     step: int | None = None
     origin: str = ""
     # A file may hold state dicts that `weights` leaves out. This finds them by `rename`'s prefixes.
-    pick: Callable[[Collection[str]], Weights | None] = lambda keys: None
+    pick: Callable[[Collection[str]], Weights | None] = lambda prefixes: None
     state_dict_paths: list[str] = field(default_factory=list)  # where `pick` can find them
     is_sharded: bool = False
 

@@ -34,7 +34,7 @@ def of_weights(
     hooked: Collection[str],
 ) -> Iterator[str]:
     """How the layers that get the `loaded` arrays differ from those that saved them."""
-    touched = {name.rsplit(".", cut)[0] for name in loaded for cut in range(name.count(".") + 1)}
+    touched = names.by_layer(loaded)
     for path, layer in target.layers.items():
         if (other := source.layers.get(path)) and (not path or path in touched):
             where = path or "the model"
@@ -53,7 +53,7 @@ def of_weights(
     # A file of the model's own framework that records no layers says nothing about hooks.
     for path, layer in target.layers.items() if source.layers or crosses else ():
         here, stored = layer.get("hooks", []), source.layers.get(path, {}).get("hooks", [])
-        if here != stored and names.inside(loaded, path):
+        if here != stored and path in touched:
             yield (
                 f"{path or 'the model'}: the link hooks are {', '.join(here) or 'none'} here, "
                 f"{', '.join(stored) or 'none'} in the file"

@@ -16,7 +16,7 @@ from xbackend._checkpoints.contents import Checkpoint, Stored, Weights, is_store
 from xbackend._checkpoints.convert.conversion import translate
 from xbackend._checkpoints.convert.layouts import Transform
 from xbackend._checkpoints.convert.numbering import Numbering
-from xbackend._checkpoints.convert.renaming import Renamer
+from xbackend._checkpoints.convert.renaming import Renamer, rules_of
 from xbackend._checkpoints.transaction import Transaction
 from xbackend._core import registry
 from xbackend._core.devices import CPU
@@ -50,8 +50,7 @@ class WeightsPlan:
         if len(paths := checkpoint.state_dict_paths) > 1:
             self._renaming += f" (the file has state dicts at {names.listing(paths)})"
 
-        stored = checkpoint.pick(Renamer(checkpoint.weights, target, rename, {}).prefixes)
-        stored = stored or checkpoint.weights
+        stored = checkpoint.pick(rules_of(rename)) or checkpoint.weights
         self.staged = staged = StagedLoad(backend, model, self._only, target.objects)
         lists = self._layers.link_orders(model) if stored.links_only else {}
         orders, ambiguities = Numbering(stored, target, rename, staged).choose(lists)

@@ -63,7 +63,7 @@ class _OptimizerPlan:
         self._saved, self._live, self._weights = saved, live, weights
         self._backend, self._crosses = weights.backend, weights.translation.crosses
         self._check_algorithm()
-        self._saved_options, self._live_options = map(options_by_name, (saved, self._live))
+        self._saved_options, self._live_options = map(options_by_name, (saved, live))
         # The optimizer knows a tied parameter by one name, and the model may ask by another.
         source, keys = weights.source, weights.keys
         self._owners = {source.tensors.get(name, name): key for name, key in keys.items()}

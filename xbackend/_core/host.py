@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xbackend._core import nested, registry
-from xbackend._core.protocols import HostArray
+from xbackend._core.protocols import BFLOAT16_BITS, HostArray
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 
@@ -29,6 +29,13 @@ def host_array(data: Any) -> HostArray:
             "Pass numbers, nested lists of numbers, or an array."
         )
     return array
+
+
+def bfloat16_widened(values: HostArray) -> HostArray:
+    """`BFLOAT16_BITS` as float32, and any other array as it is."""
+    if values.dtype != BFLOAT16_BITS:
+        return values
+    return np.asarray(np.left_shift(values.view(np.uint16), 16, dtype=np.uint32)).view(np.float32)
 
 
 def to_numpy(obj: Any) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from xbackend.errors import UnsupportedTypeError
 
+EXTRA_STATE = "_extra_state"  # the last component under which PyTorch saves `get_extra_state()`
+
 _SPELLINGS = (
     ("weight", "W", "gamma"),
     ("bias", "b", "beta"),
@@ -55,18 +57,12 @@ def parents(name: str) -> Iterator[str]:
 
 
 def by_layer(names: Iterable[str]) -> dict[str, dict[str, str]]:
-    """What `inside` gives for every path, in one pass over the names."""
+    """For each layer's path, the names inside it, keyed by what that layer calls them."""
     found: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name in names:
         for path in parents(name):
             found[path][name[len(path) + 1 :] if path else name] = name
     return found
-
-
-def inside(names: Iterable[str], path: str) -> dict[str, str]:
-    """The names in the layer at `path`, keyed by what the layer itself calls them."""
-    prefix = f"{path}." if path else ""
-    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
 
 
 def without_any_wrapper(key: str) -> str:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from xbackend._core import registry
 from xbackend._core.backend import saved_arrays
 from xbackend._core.protocols import BFLOAT16_BITS, HostArray, Model
-from xbackend._params import names
+from xbackend._params import names, overlaps
 from xbackend.errors import StateError
 
 _PROBLEMS_SHOWN = 20
@@ -55,17 +55,6 @@ def select(known: Collection[str], prefixes: str | Iterable[str], argument: str)
     return [name for name in known if name in chosen]
 
 
-def widened(values: HostArray) -> HostArray:
-    """`BFLOAT16_BITS` as float32, and any other array as it is."""
-    if values.dtype != BFLOAT16_BITS:
-        return values
-    return np.asarray(np.left_shift(values.view(np.uint16), 16, dtype=np.uint32)).view(np.float32)
-
-
-def _equal(first: HostArray, second: HostArray) -> bool:
-    return np.array_equal(widened(first), widened(second), equal_nan=True)
-
-
 def _why_not_dtype(value: HostArray, dtype: str) -> str | None:
     if value.dtype == BFLOAT16_BITS:  # It is staged only for an array of that type.
         return None
@@ -79,47 +68,6 @@ def _why_not_dtype(value: HostArray, dtype: str) -> str | None:
         cast = value.astype(target)
     kept = np.isfinite(cast) == np.isfinite(value) if target.kind in "fc" else cast == value
     return None if kept.all() else f"the state has {value[~kept][0]}, which {dtype} cannot hold"
-
-
-class _Place(NamedTuple):
-    """Where an array's elements lie. The address and strides count bytes."""
-
-    device: str
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @property
-    def span(self) -> tuple[int, int]:
-        """The lowest and highest address at which an element starts."""
-        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        down = sum(reach for reach in reaches if reach < 0)
-        return self.address + down, self.address + sum(reaches) - down
-
-    def addresses(self) -> HostArray:
-        axes = np.indices(self.shape, np.int64, sparse=True)
-        offsets = sum(axis * step for axis, step in zip(axes, self.strides, strict=True))
-        return np.ravel(self.address + offsets)
-
-
-def _clashes(
-    places: Mapping[str, _Place], values: Mapping[str, HostArray]
-) -> Iterator[tuple[str, str]]:
-    """Each pair of names whose common elements get different values. Equal places are left out."""
-    spans = {name: place.span for name, place in places.items()}
-    overlapping: list[str] = []
-    for name in sorted(spans, key=spans.__getitem__):
-        overlapping = [other for other in overlapping if spans[other][1] >= spans[name][0]]
-        for other in overlapping:
-            here, there = places[name], places[other]
-            if here.device == there.device and here != there:
-                _, ours, theirs = np.intersect1d(
-                    here.addresses(), there.addresses(), return_indices=True
-                )
-                common = values[name].ravel()[ours], values[other].ravel()[theirs]
-                if not _equal(*common):
-                    yield name, other
-        overlapping.append(name)
 
 
 class _Arrays(Mapping[str, HostArray]):
@@ -194,15 +142,17 @@ class StagedLoad:
         if not registry.array_backend(target):
             return name  # Python shares equal small numbers, which does not tie Chainer's buffers.
         place = self._models.place_of(target)
-        return _Place(*place) if place else id(target)
+        return overlaps.Place(*place) if place else id(target)
 
     def refuse_clashes(self) -> None:
         places = {
             name: place
             for place, name in self._first_name.items()
-            if isinstance(place, _Place) and name in self.arrays and name not in self.unshaped
+            if isinstance(place, overlaps.Place)
+            and name in self.arrays
+            and name not in self.unshaped
         }
-        for name, other in _clashes(places, self.arrays):
+        for name, other in overlaps.clashes(places, self.arrays):
             why = f"shares memory with {other} in the model, but their values differ"
             self.refuse(name, f"{name}: {why}")
 
@@ -231,7 +181,7 @@ class StagedLoad:
         dtype, first = self.dtype(name), self._first_name[self._identity(name)]
         if problem := dtype and _why_not_dtype(value, dtype):
             self.refuse(name, f"{name}: {problem}")
-        elif first in self.arrays and not _equal(self.arrays[first], value):
+        elif first in self.arrays and not overlaps.equal(self.arrays[first], value):
             self.refuse(name, f"{name}: tied to {first} in the model, but their values differ")
         else:
             self.arrays.makers[name] = again or (lambda: value)

@@ -13,6 +13,7 @@ from xbackend._backends.layer_classes import LayerClasses
 from xbackend._backends.torch_backend import models, state_dicts
 from xbackend._core.backend import saved_arrays
 from xbackend._core.state import Stateful
+from xbackend._params.names import EXTRA_STATE
 
 _KINDS: dict[type, str] = {
     **dict.fromkeys(
@@ -96,7 +97,7 @@ class _ExtraState:
 
 def object_owners(model: nn.Module) -> dict[str, Stateful]:
     return {
-        prefix + state_dicts.EXTRA_STATE: _ExtraState(layer)
+        prefix + EXTRA_STATE: _ExtraState(layer)
         for prefix, layer in models.walk(model)
         if type(layer).get_extra_state is not nn.Module.get_extra_state
         and not isinstance(layer, torch.jit.ScriptModule)

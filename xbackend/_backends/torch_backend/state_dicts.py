@@ -21,8 +21,6 @@ from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.checkpoints import HookedLoad
 from xbackend._params import names
 
-EXTRA_STATE = "_extra_state"
-
 
 class _Keys:
     """Translates between names and keys, as far as wrappers make them differ."""
@@ -77,7 +75,7 @@ def added_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any] | None
         keys.name(key): value
         for key, value in state.items()
         if known.isdisjoint([keys.name(key), _view(value), _memory(value)])
-        and not key.endswith(EXTRA_STATE)
+        and not key.endswith(names.EXTRA_STATE)
     }
     # A wrapper comes before the layer that it wraps, so the layer's entry is the one that stays.
     metadata = {keys.name(key): each for key, each in getattr(state, "_metadata", {}).items()}
@@ -127,7 +125,7 @@ class _Load:
         # A layer that is used in several places has a watcher for each.
         if layer in self._shared and self._keys.name(prefix[:-1]) != path:
             return
-        own = {**layer._parameters, **layer._buffers, EXTRA_STATE: None}
+        own = {**layer._parameters, **layer._buffers, names.EXTRA_STATE: None}
         for local, current in own.items():
             name, key = names.join(path, local), prefix + local
             if key not in state and prefix + self._spellings.get(name, local) in state:
@@ -183,7 +181,7 @@ def _write(model: nn.Module, state: dict[str, Any]) -> None:
     held, layers = saved_arrays(models, model), dict(models.walk(model))
     for name, value in state.items():
         if name not in held:
-            layers[name.removesuffix(EXTRA_STATE)].set_extra_state(value)
+            layers[name.removesuffix(names.EXTRA_STATE)].set_extra_state(value)
     fitting = [x for x in state if x in held and models.shape_of(held[x]) in (None, state[x].shape)]
     models.assign(model, {name: models.host_bits(state[name]) for name in fitting})
 
@@ -247,7 +245,7 @@ class LoadHooks:
         key_of = _exported_keys(model, exported, keys)
         # The load hooks expect what the save hooks make. So an array that those change or leave
         # out is written first, and the load hooks get what the save hooks make of it.
-        extra_states = {prefix + EXTRA_STATE for prefix, _ in models.walk(model)}
+        extra_states = {prefix + names.EXTRA_STATE for prefix, _ in models.walk(model)}
         direct = {
             name: value
             for name, value in state.items()

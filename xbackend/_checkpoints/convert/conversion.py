@@ -79,7 +79,6 @@ class _Translator:
     def __init__(self, source: Weights, target: Weights, wanted: Collection[str]) -> None:
         self._source, self._target, self._wanted = source, target, wanted
         self._from, self._into = source.backend or "", target.backend or ""
-        self._offered = dict.fromkeys(source.names)
         self._unmatched = dict.fromkeys(target.names)
         self._given_by_layer = names.by_layer(source.array_names)
         self._own_by_layer = names.by_layer(target.array_names)
@@ -90,7 +89,7 @@ class _Translator:
         if result.crosses:
             for path, layer in self._target.layers.items():
                 self._convert_layer(path, layer)
-        left = [key for key in self._offered if key not in result.used]
+        left = [key for key in dict.fromkeys(self._source.names) if key not in result.used]
         for key, name in names.NameMatcher(self._unmatched).match(left).items():
             if name in result.transforms:
                 first = result.transforms[name].sources[0]

@@ -8,6 +8,19 @@ from xbackend._params import names
 from xbackend.errors import StateError, UnsupportedTypeError
 
 
+def rules_of(rename: Mapping[str, str] | None) -> dict[str, str]:
+    """The user's `rename`, checked, and with its prefixes as dotted paths."""
+    rename = {} if rename is None else rename
+    if not isinstance(rename, Mapping) or not all(
+        isinstance(each, str) for pair in rename.items() for each in pair
+    ):
+        raise UnsupportedTypeError(
+            f"rename is {rename!r}. Pass a dict from the file's prefixes to the model's, "
+            "such as {'enc': 'encoder'}."
+        )
+    return {_dotted(old): _dotted(new) for old, new in rename.items()}
+
+
 class Renamer:
     """`orders` gives, for a container, its members' names in the order that the file numbers."""
 
@@ -18,16 +31,7 @@ class Renamer:
         rename: Mapping[str, str] | None,
         orders: Mapping[str, list[str]],
     ) -> None:
-        rename = {} if rename is None else rename
-        if not isinstance(rename, Mapping) or not all(
-            isinstance(each, str) for pair in rename.items() for each in pair
-        ):
-            raise UnsupportedTypeError(
-                f"rename is {rename!r}. Pass a dict from the file's prefixes to the model's, "
-                "such as {'enc': 'encoder'}."
-            )
-        self._rules = {_dotted(old): _dotted(new) for old, new in rename.items()}
-        self.prefixes = list(self._rules)
+        self._rules = rules_of(rename)
         self._source, self._orders = source, orders
         self._used: set[str] = set()
         self.numbers: dict[str, set[int]] = {}  # the file's numbers in each container

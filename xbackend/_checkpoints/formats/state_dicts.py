@@ -16,7 +16,6 @@ RESAVE = "Load it with PyTorch, and write it again with xbackend.save(path, mode
 
 _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 _OPTIMIZER_KEYS = {"state", "param_groups"}
-_EXTRA_STATE = "_extra_state"
 _STEP_KEYS = ("updater/iteration", "global_step", "step")
 
 States = dict[str, dict[Any, Any]]  # by dotted path; the root's is empty
@@ -47,7 +46,7 @@ def _find_states(root: Any, file: str) -> States:
             if not isinstance(value, dict | list | tuple) or not isinstance(key, str | int):
                 continue
             inner = names.join(path, str(key))
-            if inner.endswith(_EXTRA_STATE) or len(inner) > limits.NAME_CHARACTERS:
+            if inner.endswith(names.EXTRA_STATE) or len(inner) > limits.NAME_CHARACTERS:
                 continue
             if isinstance(value, dict) and _is_state(value):
                 found[inner] = value
@@ -74,7 +73,7 @@ def _main_states(root: Any, found: States) -> States:
     loose = {
         key: value
         for key, value in root.items()
-        if isinstance(value, pickles.Tensor) or str(key).endswith(_EXTRA_STATE)
+        if isinstance(value, pickles.Tensor) or str(key).endswith(names.EXTRA_STATE)
     }
     return {**on_top, "": loose}
 
@@ -150,7 +149,7 @@ def _weights(states: States, stored: Callable[[pickles.Tensor], Stored], file: s
                 unshaped.append(name)
                 continue
             restored = nested.map_leaves(functools.partial(restore, name), value, is_leaf=_is_array)
-            if _is_array(value) and not name.endswith(_EXTRA_STATE):
+            if _is_array(value) and not name.endswith(names.EXTRA_STATE):
                 tensors[name] = restored
             else:
                 objects[name] = restored

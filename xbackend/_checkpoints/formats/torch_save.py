@@ -14,8 +14,8 @@ import numpy as np
 
 from xbackend._checkpoints.contents import Checkpoint, Stored
 from xbackend._checkpoints.formats import dtypes, faults, limits, pickles, state_dicts, transfer
+from xbackend._core.host import bfloat16_widened
 from xbackend._core.protocols import HostArray
-from xbackend._params.staging import widened
 from xbackend.errors import CheckpointError
 
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -88,7 +88,7 @@ class _Storages:
             is_own = len(self._views[tensor.key]) == 1 and view.flags.c_contiguous
             values = dtypes.from_disk(view if is_own else view.copy(), tensor.dtype)
             values = np.conjugate(values) if tensor.conjugated else values
-            return np.asarray(-widened(values) if tensor.negated else values)
+            return np.asarray(-bfloat16_widened(values) if tensor.negated else values)
 
 
 def _read_member(archive: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo) -> HostArray:
