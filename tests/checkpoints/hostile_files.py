@@ -73,3 +73,9 @@ def with_manifest(path, manifest):
     header["__metadata__"] |= {"xbackend.manifest": text, "xbackend.checksum": checksum}
     encoded = json.dumps(header).encode()
     return len(encoded).to_bytes(8, "little") + encoded + data
+
+
+def rewrite(path, content):
+    """Some file systems flush a file that is overwritten, which is slow in a loop."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(content)

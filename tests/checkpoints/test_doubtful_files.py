@@ -16,11 +16,6 @@ from xbackend._tools.inspection import describe
 from xbackend.errors import CheckpointError, SettingsWarning, StateError
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "file"
-
-
 def call(model, x):
     return model(x)
 
@@ -50,6 +45,7 @@ class TestNumbering:
                 continue
             source = chainer.Sequential(*(makers.get(each, chainer.Link)() for each in spec))
             target = nn.Sequential(*(nn.Linear(3, 3) if s == "L" else nn.Tanh() for s in spec))
+            path.unlink(missing_ok=True)  # Overwriting makes some file systems flush.
             write(path, source, "framework")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", SettingsWarning)

@@ -24,6 +24,7 @@ from builders.layers import (
     total,
     write,
 )
+from hostile_files import rewrite
 from processes import run_python
 
 import xbackend as xb
@@ -150,7 +151,7 @@ def test_a_truncated_pytorch_file_says_so(torch_save, path):
     torch_save(model.state_dict())
     whole = path.read_bytes()
     for length in range(16, len(whole), 7):
-        path.write_bytes(whole[:length])
+        rewrite(path, whole[:length])
         with pytest.raises(CheckpointError, match="is truncated"):
             xb.load(path, model)
 

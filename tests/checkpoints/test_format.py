@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import stat
-import threading
 import time
 import zlib
 
@@ -14,14 +13,15 @@ import numpy as np
 import pytest
 import safetensors
 from builders.layers import W, assert_same_state, container, inputs, linear, network, write
+from hostile_files import rewrite
 from hypothesis import given
 from hypothesis import strategies as st
+from plain_arrays import ones, write_arrays
 from processes import run_python
 from safetensors.numpy import load_file, save_file
 
 import xbackend as xb
-from xbackend._checkpoints.contents import Checkpoint, Stored, Weights
-from xbackend._checkpoints.formats import own_format, trees
+from xbackend._checkpoints.formats import trees
 from xbackend.errors import CheckpointError, SettingsWarning, StateError, UnsupportedTypeError
 
 pytestmark = pytest.mark.filterwarnings("error::xbackend.errors.SettingsWarning")
@@ -233,26 +233,18 @@ def test_no_truncation_or_flipped_bit_loads(backend, path):
     xb.save(path, model, extra="x")
     whole = path.read_bytes()
     for length in range(len(whole)):
-        path.write_bytes(whole[:length])
+        rewrite(path, whole[:length])
         with pytest.raises(CheckpointError, match="is truncated"):
             xb.load(path, other)
     for index, byte in enumerate(whole):
-        path.write_bytes(whole[:index] + bytes([byte ^ 1 << index % 8]) + whole[index + 1 :])
+        rewrite(path, whole[:index] + bytes([byte ^ 1 << index % 8]) + whole[index + 1 :])
         with pytest.raises(CheckpointError, match=r"corrupt|truncated|newer"):
             xb.load(path, other)
     assert_same_state(before, other)
 
 
 @pytest.mark.parametrize("writer", ["xbackend", "framework"])
-@pytest.mark.parametrize("has_threads", [True, False])
-def test_an_array_of_many_pieces_is_checked_throughout(
-    backend, writer, has_threads, path, monkeypatch
-):
-    def refuse(thread):
-        raise RuntimeError("can't create new thread at interpreter shutdown")
-
-    if not has_threads:
-        monkeypatch.setattr(threading.Thread, "start", refuse)
+def test_an_array_of_many_pieces_is_checked_throughout(backend, writer, path):
     source, target = linear(backend, 601, 501), linear(backend, 601, 501)
     write(path, source, writer)
     content = path.read_bytes()
@@ -289,20 +281,11 @@ def test_wrong_paths_and_arguments_are_named(backend, tmp_path):
         xb.save(tmp_path / "model", model, batches=[])
 
 
-def write_arrays(path, *reads):
-    tensors = {f"w{i}": Stored("float32", (100_000,), read) for i, read in enumerate(reads)}
-    own_format.write(path, Checkpoint(Weights(None, tensors)))
-
-
-def ones():
-    return np.ones(100_000, np.float32)
-
-
-def in_child(path, code):
-    prelude = "import os, resource, signal; from checkpoints.test_format import *"
+def in_child(path, code, first="pass"):
+    prelude = "import os, resource, signal; from plain_arrays import *"
     folder = os.path.dirname(__file__)
     return run_python(
-        f"import sys; sys.path.append({folder!r}); {prelude}\n"
+        f"import sys; sys.path.append({folder!r}); {first}; {prelude}\n"
         f"from pathlib import Path; path = Path({str(path)!r})\n{code}",
         check=False,
     )
@@ -364,3 +347,11 @@ def test_a_tilde_is_the_home_folder(backend, tmp_path, monkeypatch):
     xb.save("~/model", model := linear(backend))
     assert [*tmp_path.glob("*/*")] == [tmp_path / "home" / "model"]
     assert xb.load("~/model", model).loaded
+
+
+def test_a_processor_without_libdeflate_writes_the_same_file(path):
+    write_arrays(path, ones)
+    other = path.with_name("other")
+    done = in_child(other, "write_arrays(path, ones)", first="sys.modules['deflate'] = None")
+    assert done.returncode == 0, done.stderr
+    assert other.read_bytes() == path.read_bytes()

@@ -18,6 +18,7 @@ from hostile_files import (
     manifest_of,
     npy_member,
     opcodes,
+    rewrite,
     safetensors_file,
     tensor,
     torch_file,
@@ -35,11 +36,6 @@ from xbackend.errors import CheckpointError, StateError
 
 KEY = opcodes("key")
 capped = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "file"
 
 
 def outcomes_under_a_cap(paths, megabytes):
@@ -136,7 +132,9 @@ def test_save_writes_nothing_that_load_would_refuse(backend, path):
 
 @capped
 def test_too_little_memory_is_not_called_corruption(backend, tmp_path):
-    model = linear(backend, 2500, 2500)
+    model = linear(backend, None, 2500)
+    # Chainer compresses its files, which takes long for random weights.
+    xb.set_state(model, {"W": np.eye(2500, dtype=np.float32), "b": np.zeros(2500)})
     for writer in ("xbackend", "framework"):
         write(tmp_path / writer, model, writer)
     outcomes = outcomes_under_a_cap(tmp_path.iterdir(), 15)
@@ -234,7 +232,7 @@ def loads_or_is_refused(path, subject, **options):
 @fuzzing
 @given(FILES)
 def test_any_structure_loads_or_is_refused(backend, path, content):
-    path.write_bytes(content)
+    rewrite(path, content)
     loads_or_is_refused(path, linear(backend))
 
 
@@ -248,7 +246,7 @@ def test_any_manifest_with_a_right_checksum_loads_or_is_refused(backend, path, d
     model = manifest["model"]
     part = data.draw(st.sampled_from([manifest, model, model["layers"], model["layers"][""]]))
     part[data.draw(st.sampled_from([*part, "bases", "hooks"]))] = data.draw(VALUES)
-    path.write_bytes(with_manifest(sound, manifest))
+    rewrite(path, with_manifest(sound, manifest))
     loads_or_is_refused(path, linear(backend))
 
 
@@ -277,5 +275,5 @@ def test_a_forged_run_resumes_or_is_refused(backend, path):
         parent[last] = next(wrong)
         if parent[last] == "absent":
             del parent[last]
-        path.write_bytes(with_manifest(sound, forged))
+        rewrite(path, with_manifest(sound, forged))
         loads_or_is_refused(path, updater, state=state)

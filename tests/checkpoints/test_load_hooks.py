@@ -13,11 +13,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "file"
-
-
 @pytest.fixture(params=["xbackend", "framework"])
 def writer(request):
     return request.param

@@ -8,11 +8,6 @@ import xbackend as xb
 from xbackend.errors import SettingsWarning, StateError
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "file"
-
-
 def trained(schedule, steps=1):
     import torch
 

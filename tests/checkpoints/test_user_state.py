@@ -15,11 +15,6 @@ from xbackend._tools.inspection import describe
 from xbackend.errors import CheckpointError, SettingsWarning, StateError, UnsupportedTypeError
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "file"
-
-
 class Box:
     """Takes a state into the dict that it gave out, and fails half way on a bad one."""
 

@@ -78,16 +78,18 @@ def test_pick_imports_only_what_is_chosen(backend):
 @pytest.mark.parametrize(("name", "module"), [("pytorch", "torch"), ("chainer", "chainer")])
 def test_missing_and_broken_frameworks_get_different_errors(name, module, tmp_path):
     (tmp_path / f"{module}.py").write_text("raise OSError('libgomp.so.1: no such file')")
-    code = """
+    code = f"""
         import sys, xbackend as xb
-        {}
-        try:
-            xb.asarray([1], backend="{}")
-        except xb.XBackendError as error:
-            print(isinstance(error, ImportError), isinstance(error, ModuleNotFoundError), error)
+        sys.path.insert(0, {str(tmp_path)!r})
+        sys.modules["{module}"] = None
+        for case in ("missing", "broken"):
+            try:
+                xb.asarray([1], backend="{name}")
+            except xb.XBackendError as e:
+                print(isinstance(e, ImportError), isinstance(e, ModuleNotFoundError), e)
+            sys.modules.pop("{module}", None)
     """
-    missing = run_python(code.format(f"sys.modules['{module}'] = None", name)).stdout
-    broken = run_python(code.format(f"sys.path.insert(0, {str(tmp_path)!r})", name)).stdout
+    missing, broken = run_python(code).stdout.splitlines()
     assert (
         missing.startswith("True True")
         and "is not installed" in missing
@@ -106,12 +108,12 @@ def test_importing_and_numpy_work_import_no_framework():
     """)
 
 
-def test_one_backend_never_imports_the_other(backend):
-    other = "chainer" if backend == "pytorch" else "torch"
-    run_python(f"""
+@pytest.mark.chainer
+def test_chainer_never_imports_pytorch():
+    run_python("""
         import sys, xbackend as xb
-        xb.ctc_loss(xb.asarray([[[0.0, 1.0]]], backend="{backend}"), [[1]])
-        assert "{other}" not in sys.modules
+        xb.ctc_loss(xb.asarray([[[0.0, 1.0]]], backend="chainer"), [[1]])
+        assert "torch" not in sys.modules
     """)
 
 
@@ -123,14 +125,16 @@ def test_backend_of(backend):
 
 
 @pytest.mark.pytorch
-def test_seed_reaches_a_framework_that_is_imported_later():
+def test_pytorch_imported_later_is_seeded_and_never_imports_chainer():
     run_python("""
-        import random, numpy, xbackend as xb
+        import random, sys, numpy, xbackend as xb
         xb.seed(5)
         import torch
         drawn = torch.rand(3).tolist(), numpy.random.rand(), random.random()
         expected = torch.rand(3, generator=torch.Generator().manual_seed(5)).tolist()
         assert drawn == (expected, numpy.random.RandomState(5).rand(), random.Random(5).random())
+        xb.ctc_loss(xb.asarray([[[0.0, 1.0]]], backend="pytorch"), [[1]])
+        assert "chainer" not in sys.modules
     """)
 
 

@@ -4,19 +4,28 @@ import itertools
 
 import numpy as np
 import pytest
-from processes import run_python
+from processes import LOOPBACK
 
 import xbackend as xb
 
 pytestmark = pytest.mark.pytorch
 
 
-def check_every_nesting(folder):
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    from torch import distributed
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
+    store = distributed.FileStore(str(tmp_path / "store"), 1)
+    distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+def test_any_nesting_of_wrappers(process_group, tmp_path):
     import torch
     from torch import nn
 
-    store = torch.distributed.FileStore(f"{folder}/store", 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     wrappers = [nn.DataParallel, nn.parallel.DistributedDataParallel, compiled]
     checked = 0
     for depth in (1, 2, 3):
@@ -29,32 +38,20 @@ def check_every_nesting(folder):
             assert list(xb.named_parameters(wrapped)) == list(bare.state_dict())
             ones = {key: torch.ones_like(value) for key, value in wrapped.state_dict().items()}
             assert len(xb.set_state(bare, ones).loaded) == 3
-            xb.save(f"{folder}/model", wrapped)
+            xb.save(tmp_path / "model", wrapped)
             xb.set_state(wrapped, {key: 2 * value for key, value in bare.state_dict().items()})
             assert all((array == 2).all() for array in xb.get_state(wrapped).values())
-            assert xb.load(f"{folder}/model", wrapped).loaded == list(bare.state_dict())
+            assert xb.load(tmp_path / "model", wrapped).loaded == list(bare.state_dict())
             assert all((value == 1).all() for value in bare.parameters())
             assert xb.freeze(wrapped, "embeddings") == ["embeddings.weight"]
             checked += 1
-    torch.distributed.destroy_process_group()
-    print(checked)
+    assert checked == 15
 
 
 def compiled(model):
     import torch
 
     return torch.compile(model, backend="eager")
-
-
-def test_any_nesting_of_wrappers(tmp_path):
-    done = run_python(
-        f"""
-        from params.test_unwrap import check_every_nesting
-        check_every_nesting({str(tmp_path)!r})
-        """,
-        GLOO_SOCKET_IFNAME="lo",
-    )
-    assert done.stdout.split()[-1] == "15"
 
 
 def test_wrapped_children_leave_no_trace_in_names():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -187,9 +188,12 @@ def test_this_machines_gpus_are_healthy(backend):
         ([], "required"),
     ],
 )
-def test_a_mistake_gives_a_message_and_no_traceback(arguments, told):
-    done = xbackend(*arguments)
-    assert done.returncode != 0 and told in done.stderr and "Traceback" not in done.stderr
+def test_a_mistake_gives_a_message_and_no_traceback(arguments, told, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["xbackend", *arguments])
+    with pytest.raises(SystemExit) as exit_:  # Any other error would print a traceback.
+        runpy.run_module("xbackend", run_name="__main__")
+    stderr = capsys.readouterr().err
+    assert exit_.value.code not in (0, None) and told in stderr and "Traceback" not in stderr
 
 
 def test_inspect_lists_a_checkpoint(backend, tmp_path):
