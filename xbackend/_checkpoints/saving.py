@@ -181,7 +181,6 @@ def restore(
                 weights = WeightsPlan(
                     saved, backend, model, strict=strict, only=only, rename=rename
                 )
-                parts = list(_further_parts(saved, batches, owners, communicator))
             extra, differences = capture.live_tree(saved.extra), list(weights.differences)
         # The weights are too large to keep for a rollback, so they change last, when nothing else
         # can fail. Only the optimizer of a lazily shaped model has to wait for them.
@@ -192,6 +191,7 @@ def restore(
                 resume = resuming.ResumePlan(saved.updater, weights, stepper_of(updater))
                 differences += [*(() if is_snapshot else resume.overridden), *resume.differences]
                 differences += _left_behind(saved, batches, owners)
+            parts = list(_further_parts(saved, batches, owners, communicator))
             # The warning comes inside the transaction, since a filter may turn it into an error.
             if differences:
                 _warn_of("The snapshot" if is_snapshot else source, differences)
