@@ -17,10 +17,9 @@ from torch import nn
 
 from xbackend._backends.torch_backend import arrays, models
 from xbackend._core.backend import saved_arrays
+from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.checkpoints import HookedLoad
 from xbackend._params import names
-
-EXTRA_STATE = "_extra_state"
 
 
 class _Keys:
@@ -76,32 +75,43 @@ def added_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Any] | None
         keys.name(key): value
         for key, value in state.items()
         if known.isdisjoint([keys.name(key), _view(value), _memory(value)])
-        and not key.endswith(EXTRA_STATE)
+        and not key.endswith(names.EXTRA_STATE)
     }
     # A wrapper comes before the layer that it wraps, so the layer's entry is the one that stays.
     metadata = {keys.name(key): each for key, each in getattr(state, "_metadata", {}).items()}
     return added, metadata
 
 
-def _has_load_code(layer: nn.Module) -> bool:
-    """xbackend itself does what PyTorch's lazy layers and normalisations do in a load."""
-    methods = [layer.load_state_dict, layer._load_from_state_dict]
-    methods += [getattr(each, "hook", each) for each in layer._load_state_dict_pre_hooks.values()]
-    return bool(layer._load_state_dict_post_hooks) or not all(
-        (getattr(method, "__module__", None) or "").startswith("torch.nn.modules.")
-        for method in methods
-    )
+def _load_code(layer: nn.Module) -> set[str]:
+    """The packages whose code the layer runs in a load.
+
+    xbackend itself does what PyTorch's lazy layers and normalisations do, so those do not count.
+    """
+    code = [layer.load_state_dict, layer._load_from_state_dict]
+    code += [getattr(each, "hook", each) for each in layer._load_state_dict_pre_hooks.values()]
+    code += layer._load_state_dict_post_hooks.values()
+    if not isinstance(layer, torch.jit.ScriptModule):
+        code.append(layer.set_extra_state)  # It may rely on the layer's weights being in.
+    modules = [getattr(each, "__module__", None) or "" for each in code]
+    return {each.partition(".")[0] for each in modules if not each.startswith("torch.nn.modules.")}
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.detach().to("cpu", copy=True) if _has_data(tensor) else None
 
 
+def _on_host(value: torch.Tensor, target: torch.Tensor) -> HostArray:
+    return models.host_bits(value) if value.dtype == target.dtype else arrays.to_numpy(value)
+
+
 class _Load:
     """One call of `load_state_dict`, watched at the point where each layer copies its values."""
 
-    def __init__(self, model: nn.Module, spellings: Mapping[str, str]) -> None:
+    def __init__(
+        self, model: nn.Module, state: Mapping[str, Any], spellings: Mapping[str, str]
+    ) -> None:
         self._model, self._spellings, self._keys = model, spellings, _Keys(model)
+        self._given_as = {id(value): name for name, value in state.items()}
         uses = collections.Counter(layer for _, layer in models.walk(model))
         self._shared = {layer for layer, count in uses.items() if count > 1}
         self._missing: list[str] = []
@@ -115,7 +125,7 @@ class _Load:
         # A layer that is used in several places has a watcher for each.
         if layer in self._shared and self._keys.name(prefix[:-1]) != path:
             return
-        own = {**layer._parameters, **layer._buffers, EXTRA_STATE: None}
+        own = {**layer._parameters, **layer._buffers, names.EXTRA_STATE: None}
         for local, current in own.items():
             name, key = names.join(path, local), prefix + local
             if key not in state and prefix + self._spellings.get(name, local) in state:
@@ -125,7 +135,9 @@ class _Load:
             elif torch.is_tensor(current) and _has_data(value := state[key]):
                 # PyTorch takes an array of one element for a scalar.
                 as_scalar = models.shape_of(current) == () and value.shape == (1,)
-                self.result.arrays[name] = arrays.to_numpy(value[0] if as_scalar else value)
+                self.result.arrays[name] = _on_host(value[0] if as_scalar else value, current)
+                if (given_as := self._given_as.get(id(value), name)) != name:
+                    self.result.renamed[name] = given_as
 
     def run(self, state: dict[str, Any]) -> None:
         load = self._model.load_state_dict
@@ -169,9 +181,9 @@ def _write(model: nn.Module, state: dict[str, Any]) -> None:
     held, layers = saved_arrays(models, model), dict(models.walk(model))
     for name, value in state.items():
         if name not in held:
-            layers[name.removesuffix(EXTRA_STATE)].set_extra_state(value)
+            layers[name.removesuffix(names.EXTRA_STATE)].set_extra_state(value)
     fitting = [x for x in state if x in held and models.shape_of(held[x]) in (None, state[x].shape)]
-    models.assign(model, {name: arrays.to_numpy(state[name]) for name in fitting})
+    models.assign(model, {name: models.host_bits(state[name]) for name in fitting})
 
 
 class LoadHooks:
@@ -179,7 +191,16 @@ class LoadHooks:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.paths = [prefix[:-1] for prefix, layer in models.walk(model) if _has_load_code(layer)]
+        layers = {prefix[:-1]: layer for prefix, layer in models.walk(model)}
+        code = {path: found for path, layer in layers.items() if (found := _load_code(layer))}
+        self.paths = list(code)
+        self.out_of_reach: set[str] = set()
+        # PyTorch's own hooks, such as weight_norm's, keep to their layer. Others may not.
+        if code and all(found == {"torch"} for found in code.values()):
+            held = saved_arrays(models, model)
+            inside = [name for name in held if not code.keys().isdisjoint(names.parents(name))]
+            reached = {_memory(held[name]) for name in inside}
+            self.out_of_reach = {name for name in held if _memory(held[name]) not in reached}
 
     def state_dict(self) -> Any:
         containers = []
@@ -189,6 +210,9 @@ class LoadHooks:
             containers += [(each, copy.copy(each)) for each in (vars(layer), *inner)]
             held = [*layer._parameters.values(), *layer._buffers.values(), *vars(layer).values()]
             tensors |= {id(each): each for each in held if torch.is_tensor(each)}
+        saved = saved_arrays(models, self._model)
+        for name in self.out_of_reach:
+            tensors.pop(id(saved[name]), None)
         # `.data` keeps the shape and the memory that a tensor has now, even if a hook resizes it.
         return containers, [
             (each, type(each), each.data, _host_copy(each))
@@ -221,7 +245,7 @@ class LoadHooks:
         key_of = _exported_keys(model, exported, keys)
         # The load hooks expect what the save hooks make. So an array that those change or leave
         # out is written first, and the load hooks get what the save hooks make of it.
-        extra_states = {prefix + EXTRA_STATE for prefix, _ in models.walk(model)}
+        extra_states = {prefix + names.EXTRA_STATE for prefix, _ in models.walk(model)}
         direct = {
             name: value
             for name, value in state.items()
@@ -247,12 +271,12 @@ class LoadHooks:
             kept = {key: value for key, value in entry.items() if key != "assign_to_params_buffers"}
             given._metadata[keys.key(path)] = kept
 
-        load = _Load(model, spellings)
+        load = _Load(model, state, spellings)
         load.run(given)
         if direct and load.result.error is None:
             _write(model, direct)  # The way through the hooks may have rounded the values.
         load.result.arrays |= {
-            name: arrays.to_numpy(direct[name]) for name in direct if name in held
+            name: _on_host(direct[name], held[name]) for name in direct if name in held
         }
         load.result.absent -= direct.keys()
         load.result.missing -= direct.keys()

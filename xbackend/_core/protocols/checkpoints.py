@@ -21,6 +21,7 @@ class HookedLoad:
     """What a load through the model's own code did, by the model's names."""
 
     arrays: dict[str, HostArray] = field(default_factory=dict)  # as the hooks passed them on
+    renamed: dict[str, str] = field(default_factory=dict)  # the name that an array came in under
     absent: set[str] = field(default_factory=set)  # names for which the hooks passed on nothing
     missing: set[str] = field(default_factory=set)  # as the framework reports them
     unexpected: list[str] = field(default_factory=list)
@@ -31,6 +32,7 @@ class LoadHooks(Stateful, Protocol):
     """A model's own code for loading. Its state is all that such code is likely to change."""
 
     paths: list[str]  # of the layers that have such code
+    out_of_reach: set[str]  # the arrays that it can neither read nor change
 
     def load(
         self,
@@ -81,7 +83,7 @@ class Layers(Protocol):
 
 
 class OptimizerState(Protocol):
-    """`<backend>/optimizer_state.py`. docs/checkpoints.md specifies the exported dicts."""
+    """`<backend>/optimizer_state.py`. docs/checkpoint_format.md specifies the exported dicts."""
 
     GROUPS_SHARE_OPTIONS: bool  # False where each parameter can be given options of its own
 
