@@ -22,7 +22,9 @@ kernel = Extension(
         "-fno-fast-math",
         "-ffp-contract=off",
         "-Wno-psabi",
-        "-Wno-maybe-uninitialized",  # GCC 12 says so of its own AVX-512 header
+        # GCC 12 says so of its own AVX-512 header.
+        "-Wno-maybe-uninitialized",
+        "-Wno-uninitialized",
     ],
     extra_link_args=["-pthread"],
     libraries=["dl"],
