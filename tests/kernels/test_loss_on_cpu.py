@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from ctc.cases import (
     converged_logits,
+    converged_loss_error,
     examples,
     problem_of,
     random_logits,
@@ -210,7 +211,7 @@ def test_a_converged_model_gets_an_exact_gradient(kernel, frames, classes, margi
     loss, gradient = forward_backward(logits, target, 0)
     result = run_kernel(logits, target)
     assert relative_error(result[1], gradient) < 1e-5
-    assert result[0] == pytest.approx(loss, rel=1e-5, abs=2e-7 * len(target))
+    assert abs(result[0] - loss) < 1e-6 * loss + converged_loss_error(logits, target, loss)
 
 
 @pytest.fixture(scope="module", params=[(10_000, 30, 17), (4000, 30, 25), (300, 5000, 22)], ids=str)
@@ -220,19 +221,20 @@ def converged_case(request):
     if frames == 10_000:  # blanks in place of most labels keep the reference quick
         logits[1500:] = spoken_logits([], frames - 1500, classes, margin)[0]
         target = collapse(logits.argmax(axis=1).tolist(), 0)
-    return logits, target, forward_backward(logits, target, 0)
+    loss, gradient = forward_backward(logits, target, 0)
+    return logits, target, loss, gradient, converged_loss_error(logits, target, loss)
 
 
 @pytest.mark.parametrize("beyond_the_fast_kernel", [False, True])
 def test_long_and_large_converged_inputs(converged_case, build, beyond_the_fast_kernel):
-    logits, target, (loss, gradient) = converged_case
+    logits, target, loss, gradient, rounding = converged_case
     if beyond_the_fast_kernel:
+        rounding *= 2.0**-29  # its mantissas are doubles
         logits = np.concatenate([logits, np.full_like(logits[:1], -np.inf)])
         logits[-1, 0] = 1e9  # a certain blank, which changes nothing
     result = run_kernel(logits, target)
     assert relative_error(result[1][: len(gradient)], gradient) < 1e-5
-    # Float32 rounds away the paths that move a label's edge, but not the other classes.
-    assert result[0] == pytest.approx(loss, rel=1e-5 if beyond_the_fast_kernel else 1 / 30)
+    assert abs(result[0] - loss) < 1e-6 * loss + rounding
 
 
 @examples(40)
@@ -263,6 +265,24 @@ def test_masks_of_several_sizes_on_needed_labels_of_a_long_utterance(build, dtyp
     expected = forward_backward(logits, target, 0)[1]
     logits[:, 1:4] = -1e9, -1e30, np.finfo(dtype).min
     np.testing.assert_allclose(run_kernel(logits, target)[1], expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [30, 45, 50, 55, 75, 80, 85, 120])
+@pytest.mark.parametrize("normalize", [True, False])
+def test_paths_tie_if_their_masks_add_up_alike(build, dtype, power, normalize):
+    """The sizes lie on both sides of the gap beyond which masks get digits of their own."""
+    mask = -(2.0**power)
+    # There are two paths: 1000 crosses three times the mask, and 0001 crosses it and its double.
+    blank, label = [mask, 0.5, -1, 3 * mask], [0.25, -np.inf, -np.inf, 2 * mask]
+    logits = np.array([blank, label, [2.0**20, 0, 0, 0]], dtype).T.copy()
+    problem = dataclasses.replace(problem_of([[1]], [4]), normalize=normalize, posteriors=True)
+    losses, posteriors = cpu.loss_and_gradient(logits[None], problem)
+    loss, gradient = brute_force(logits, [1], 0)
+    np.testing.assert_allclose(posteriors[0], np.exp(log_softmax(logits)) - gradient, atol=1e-6)
+    if not normalize:
+        loss -= np.logaddexp.reduce(logits.astype("f8"), axis=1).sum()
+    assert losses[0] == pytest.approx(loss, rel=1e-8 if dtype == np.float32 else 1e-14)
 
 
 def test_no_input_reaches_numpy(build, monkeypatch):

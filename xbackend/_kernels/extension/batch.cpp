@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <limits>
 #include <numeric>
 
 namespace xb {
@@ -54,7 +55,7 @@ size_t count_shared(const Batch& batch, const Schedule& schedule) {
 
 // The digits for the logits of the blank and the labels.
 template <class R>
-Digits choose_digits(const Utterance& utterance, int precision) {
+Digits choose_digits(const Utterance& utterance, int factor_bits) {
   DigitSurvey survey;
   for (int t = 0; t < utterance.frames; ++t) {
     const R* const row = reinterpret_cast<const R*>(utterance.logits + t * utterance.logits_stride);
@@ -65,7 +66,7 @@ Digits choose_digits(const Utterance& utterance, int precision) {
       for (int i = 0; i < utterance.label_count; ++i) survey.see(row[utterance.labels[i]]);
     }
   }
-  return survey.choose(utterance.frames, precision);
+  return survey.choose(utterance.frames, std::numeric_limits<R>::digits, factor_bits);
 }
 
 // Calls run(schedule) for all utterances, and again with digits for those that stay unresolved.
@@ -82,8 +83,8 @@ void fast_then_wide(Batch& batch, const double* losses, int extra_bits, Run run)
   std::vector<Digits> digits(chosen.size());
   run_tasks(batch.threads, schedule.workers, chosen.size(), [&](size_t rank, int) {
     Utterance& utterance = batch.utterances[schedule.order[rank]];
-    digits[rank] = batch.number_bytes == 4 ? choose_digits<float>(utterance, 24 + extra_bits)
-                                           : choose_digits<double>(utterance, 53 + extra_bits);
+    digits[rank] = batch.number_bytes == 4 ? choose_digits<float>(utterance, extra_bits)
+                                           : choose_digits<double>(utterance, extra_bits);
     utterance.digits = &digits[rank];
   });
   run(schedule);
@@ -98,7 +99,9 @@ const Kernel& narrowest(const Kernel* kernels, const Utterance& utterance) {
 void run_losses(const Batch& batch, const Schedule& schedule, double* losses) {
   const size_t count = schedule.order.size(), shared = count_shared(batch, schedule);
   const auto utterance = [&](size_t i) -> auto& { return batch.utterances[schedule.order[i]]; };
-  const auto kernel = [&](size_t i) { return narrowest(batch.kernels->loss, utterance(i)); };
+  const auto kernel = [&](size_t i) -> auto& {
+    return utterance(i).digits ? batch.kernels->wide_loss : batch.kernels->fast_loss;
+  };
 
   // Each shared utterance has a workspace of its own, and the others use their worker's.
   std::vector<size_t> starts(shared + 1);

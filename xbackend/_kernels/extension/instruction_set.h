@@ -46,13 +46,7 @@ void scale(char* frame, int classes, double factor) {
 }
 
 template <class L>
-constexpr LossKernel loss_kernel(int digits) {
-  return {digits, L::workspace_bytes, L::prepare, L::sweep_in, L::join, L::sweep_out};
-}
-
-template <class R, int kDigits>
-constexpr LossKernel kWideLoss =
-    loss_kernel<Loss<WideLattice<kDigits>, WideEmissions<R, kDigits>>>(kDigits);
+constexpr LossKernel kLoss = {L::workspace_bytes, L::prepare, L::sweep_in, L::join, L::sweep_out};
 
 // A wide search needs one more digit, for the fraction.
 template <class R, int kDigits>
@@ -61,8 +55,8 @@ constexpr AlignKernel kAlign = {kDigits, Viterbi<R, kDigits + 1>::workspace_byte
 
 template <class R>
 constexpr Kernels kKernels = {
-    {loss_kernel<Loss<ScaledLattice<R>, Emissions<R>>>(0), kWideLoss<R, 1>, kWideLoss<R, 3>,
-     kWideLoss<R, 4>, kWideLoss<R, 8>, kWideLoss<R, Digits::kMost>},
+    kLoss<Loss<ScaledLattice<R>, Emissions<R>>>,
+    kLoss<Loss<WideLattice, WideEmissions<R>>>,
     {kAlign<R, 0>, kAlign<R, 4>, kAlign<R, Digits::kMost - 1>},
     scale<R>};
 

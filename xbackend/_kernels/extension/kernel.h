@@ -26,7 +26,6 @@ constexpr double kUnresolved = -HUGE_VAL;
 
 // The loss of one utterance, in steps. The two halves of a sweep may run on different threads.
 struct LossKernel {
-  int digits;  // the most that it holds; 0 for the fast kernel
   size_t (*workspace_bytes)(const Utterance&);
   void (*prepare)(const Utterance&, char* workspace);
   void (*sweep_in)(char* workspace, int half);
@@ -43,7 +42,7 @@ struct AlignKernel {
 };
 
 struct Kernels {
-  LossKernel loss[6];  // by rising `digits`
+  LossKernel fast_loss, wide_loss;
   AlignKernel align[3];
   void (*scale)(char* frame, int classes, double factor);
 };

@@ -90,7 +90,6 @@ class Emissions : public Frames<R> {
   using Exp = Exponential<R>;
   static constexpr int W = N::kWidth;
   static constexpr bool kCanBeDense = true;
-  static constexpr size_t kColumnBytes = sizeof(Real);
 
   // A probability is probabilities[column], times 2^exponents[column] where those exist.
   struct Table {
@@ -99,7 +98,7 @@ class Emissions : public Frames<R> {
   };
 
   // The tables of `kept_chunks` consecutive chunks exist at a time.
-  void reserve(Arena& arena, int max_columns, int chunks, int kept_chunks) {
+  void reserve(Arena& arena, int max_columns, int /* planes */, int chunks, int kept_chunks) {
     kept_chunks_ = kept_chunks;
     probabilities_ = arena.take<Real>(size_t(kept_chunks) * max_columns);
     has_exponents_ = arena.take<bool>(kept_chunks);
@@ -125,42 +124,11 @@ class Emissions : public Frames<R> {
 
   // Makes the table of a chunk that `compute` has seen. Lanes past the last frame hold 1.
   bool tabulate(int chunk) {
-    const int frames = frames_in(chunk), count = columns_.count, place = chunk % kept_chunks_;
-    Real* const table = probabilities_ + size_t(place) * count;
+    const int frames = frames_in(chunk), place = chunk % kept_chunks_;
     has_exponents_[place] = false;
     if (frames > 0) {
-      Normalizer& normalizer = normalizers_[chunk];
-      const bool sums_here = columns_.dense || !utterance_->normalize;
-      const Real peak = columns_.dense ? read_all_classes(chunk) : read_target_classes(chunk);
-      if (sums_here) {
-        if (N::any(N::max(peak, -peak) >= Exp::kLargestPeak)) return false;
-        normalizer.peak = peak;
-        normalizer.shift = Exp::octaves(peak);
-      }
-      const Exp exp(normalizer.shift);
-      Real sum = {}, least = N::all(1);
-      const Real* const scores = scores_;
-      int u = 0;
-      for (; u + 4 <= count; u += 4) {
-        Real x[] = {scores[u], scores[u + 1], scores[u + 2], scores[u + 3]};
-        exp.apply(x);
-        XB_UNROLL for (int i = 0; i < 4; ++i)
-          table[u + i] = x[i];
-        sum += (x[0] + x[1]) + (x[2] + x[3]);
-        least = N::min(N::min(N::min(x[0], x[1]), N::min(x[2], x[3])), least);
-      }
-      for (; u < count; ++u) {
-        sum += table[u] = exp(scores[u]);
-        least = N::min(table[u], least);
-      }
-      if (N::any(sum != sum)) return false;
-      if (sums_here) choose_divisor(normalizer, table, sum, exp(peak));
-      const Real total = normalizer.divisor;
-      if (N::any(least < N::max(total, N::all(1)) * kSmallest)) {
-        tabulate_with_exponents(place, normalizer);
-      } else {
-        for (u = 0; u < count; ++u) table[u] /= total;
-      }
+      const Extremes scores = columns_.dense ? read_all_classes(chunk) : read_target_classes(chunk);
+      if (!fill_table(place, normalizers_[chunk], scores)) return false;
     }
     if (frames < W) fill_spare_lanes(place, frames);
     return true;
@@ -176,12 +144,14 @@ class Emissions : public Frames<R> {
   // up to `least` are left out.
   void write_gradient(int chunk, Real* posteriors, R least) {
     if (frames_in(chunk) > 0) {
-      // A sum overstates a negligible term, which must not give a masked class a gradient.
+      // A sum overstates a negligible term, which must not give a masked class a gradient. Beside
+      // any other class's softmax such a term does no harm.
       const Int* const exponents = table(chunk).exponents;
-      for (int u = 0; exponents && u < columns_.count; ++u) {
-        posteriors[u] = N::where(exponents[u] > N::kZero / 2, posteriors[u]);
+      for (int u = 0; (exponents || !utterance_->with_softmax) && u < columns_.count; ++u) {
+        posteriors[u] = N::where(posteriors[u] > least, posteriors[u]);
+        if (exponents) posteriors[u] = N::where(exponents[u] > N::kZero / 2, posteriors[u]);
       }
-      if (columns_.dense) write_all_classes(chunk, posteriors, least);
+      if (columns_.dense) write_all_classes(chunk, posteriors);
       else subtract_from_rows(chunk, posteriors, least);
     }
     __builtin_memset(posteriors, 0, columns_.count * sizeof(Real));
@@ -195,23 +165,83 @@ class Emissions : public Frames<R> {
     Real shift, divisor, excess, peak;
   };
 
+  struct Extremes {  // of each frame's scores
+    Real highest, lowest;
+
+    static XB_INLINE Extremes of_none() {
+      return {N::all(-RowSoftmax<R>::kInfinity), N::all(RowSoftmax<R>::kInfinity)};
+    }
+    XB_INLINE void see(Real x) {
+      highest = N::max(x, highest);
+      lowest = N::min(x, lowest);
+    }
+  };
+
   // For x up to 1/15.
   static XB_INLINE Real log_one_plus(Real x) {
     Real series = {};
     XB_UNROLL for (int order = N::kSingle ? 7 : 14; order > 0; --order) {
-      series = x * (R(1) / order - series);
+      series = N::multiply_add(-x, series, N::all(R(1) / order));
     }
-    return series;
+    return x * series;
   }
 
-  XB_INLINE void choose_divisor(Normalizer& normalizer, const Real* terms, Real sum, Real best) {
+  XB_INLINE bool fill_table(int place, Normalizer& normalizer, Extremes extremes) {
+    const int count = columns_.count;
+    Real* const table = probabilities_ + size_t(place) * count;
+    if (columns_.dense || !utterance_->normalize) {  // else `normalize_rows` has chosen the shift
+      if (N::any(N::max(extremes.highest, -extremes.highest) >= Exp::kLargestPeak)) return false;
+      normalizer.peak = extremes.highest;
+      normalizer.shift = Exp::octaves(extremes.highest);
+    }
+    const Exp exp(normalizer.shift);
+    const Real best = exp(extremes.highest), least = exp(extremes.lowest);
+    const Real* scores = scores_;
+    if (N::any(least < kSmallest)) {
+      for (int u = 0; u < count; ++u) table[u] = exp.clamped(scores[u]);
+      scores = table;
+    }
+    Real sum = {};
+    int u = 0;
+    for (; u + 4 <= count; u += 4) {
+      Real x[] = {scores[u], scores[u + 1], scores[u + 2], scores[u + 3]};
+      exp.apply_in_range(x);
+      XB_UNROLL for (int i = 0; i < 4; ++i)
+        table[u + i] = x[i];
+      sum += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+    for (; u < count; ++u) sum += table[u] = exp(scores[u]);
+    if (N::any(sum != sum)) return false;
+    if (columns_.dense) {
+      divide_all_classes(table, normalizer, sum, best);
+    } else {
+      if (!utterance_->normalize) normalizer.divisor = best;
+      const Real divisor = normalizer.divisor;
+      for (u = 0; u < count; ++u) table[u] /= divisor;
+    }
+    if (N::any(least < N::max(normalizer.divisor, N::all(1)) * kSmallest)) {
+      tabulate_with_exponents(place, normalizer);
+    }
+    return true;
+  }
+
+  XB_INLINE void divide_all_classes(Real* table, Normalizer& normalizer, Real sum, Real best) {
+    const int count = classes_;
     const Int confident = best > sum * RowSoftmax<R>::kConfident;
-    normalizer.divisor = !utterance_->normalize ? best : confident < 0 ? best : sum;
-    normalizer.excess = Real{};
-    if (!utterance_->normalize || !N::any(confident)) return;
+    const Real divisor = N::select(confident, best, sum), inverse = 1 / divisor;
     Real rest = {};
-    for (int u = 0; u < columns_.count; ++u) rest += N::where(terms[u] < best, terms[u]);
-    normalizer.excess = N::where(confident, rest / best);
+    if (N::any(confident)) {
+      for (int u = 0; u < count; ++u) {
+        const Int lesser = table[u] < divisor;
+        const Real probability = table[u] * inverse;
+        rest += N::where(lesser, probability);
+        table[u] = N::select(lesser, probability, N::all(1));
+      }
+    } else {
+      for (int u = 0; u < count; ++u) table[u] *= inverse;
+    }
+    normalizer.divisor = divisor;
+    normalizer.excess = N::where(confident, rest);
   }
 
   static constexpr int kLeastExponent = 4 - N::kBias;
@@ -246,16 +276,16 @@ class Emissions : public Frames<R> {
     return true;
   }
 
-  // These two fill `scores_`, and return each frame's largest.
-  Real read_target_classes(int chunk) {
+  // These two fill `scores_`.
+  Extremes read_target_classes(int chunk) {
     const R* rows[W];
     find_rows(chunk, rows);
-    Real peak = N::all(-RowSoftmax<R>::kInfinity);
+    Extremes extremes = Extremes::of_none();
     for (int u = 0; u < columns_.count; ++u) {
       scores_[u] = across(rows, columns_.classes[u], std::make_integer_sequence<int, W>());
-      peak = N::max(scores_[u], peak);
+      extremes.see(scores_[u]);
     }
-    return peak;
+    return extremes;
   }
 
   template <int... kLane>
@@ -263,12 +293,12 @@ class Emissions : public Frames<R> {
     return Real{rows[kLane][v]...};
   }
 
-  Real read_all_classes(int chunk) {
+  Extremes read_all_classes(int chunk) {
     const R* rows[W];
     find_rows(chunk, rows);
     const ptrdiff_t classes = classes_, ahead = W * logits_step_;
     Real* const scores = scores_;
-    Real peak = N::all(-RowSoftmax<R>::kInfinity);
+    Extremes extremes = Extremes::of_none();
     for (ptrdiff_t next = 0; next < classes; next += W) {
       const ptrdiff_t v = smaller(next, classes - W);
       Real tile[W];
@@ -277,12 +307,10 @@ class Emissions : public Frames<R> {
         prefetch<false>(rows[f] + v, ahead);
       }
       N::transpose(tile);
-      Real top = tile[0];
       XB_UNROLL for (int i = 0; i < W; ++i)
-        top = N::max(scores[v + i] = tile[i], top);
-      peak = N::max(top, peak);
+        extremes.see(scores[v + i] = tile[i]);
     }
-    return peak;
+    return extremes;
   }
 
   void tabulate_with_exponents(int place, const Normalizer& normalizer) {
@@ -322,7 +350,7 @@ class Emissions : public Frames<R> {
     return (others - excess / (1 + excess)) * weight_;
   }
 
-  void write_all_classes(int chunk, const Real* posteriors, R least) {
+  void write_all_classes(int chunk, const Real* posteriors) {
     const Table now = table(chunk);
     const Real* probabilities = now.probabilities;
     if (now.exponents) {
@@ -331,17 +359,17 @@ class Emissions : public Frames<R> {
       probabilities = scores_;
     }
     const Real weight = N::all(weight_), excess = normalizers_[chunk].excess;
-    const auto posterior = [=](size_t v) { return N::where(posteriors[v] > least, posteriors[v]); };
     if (!utterance_->with_softmax) {
-      write_rows(chunk, [=](size_t v) { return 0 - posterior(v) * weight; });
+      write_rows(chunk, [=](size_t v) { return 0 - posteriors[v] * weight; });
     } else if (!N::any(excess > 0)) {
-      write_rows(chunk, [=](size_t v) { return (probabilities[v] - posterior(v)) * weight; });
+      write_rows(chunk, [=](size_t v) { return (probabilities[v] - posteriors[v]) * weight; });
     } else {
       Real others = {};
-      for (int v = 0; v < classes_; ++v) others += N::where(probabilities[v] < 1, posterior(v));
+      for (int v = 0; v < classes_; ++v) others += N::where(probabilities[v] < 1, posteriors[v]);
       const Real best = gradient_of_best(chunk, others), inverse = 1 / (1 + excess);
       write_rows(chunk, [=](size_t v) {
-        return probabilities[v] < 1 ? (probabilities[v] * inverse - posterior(v)) * weight : best;
+        const Real gap = N::multiply_add(probabilities[v], inverse, -posteriors[v]);
+        return probabilities[v] < 1 ? gap * weight : best;
       });
     }
   }

@@ -33,8 +33,8 @@ struct Lattice {
   Real* tile;  // a number per frame of a chunk and slot of a range
   R least;     // a posterior up to this is left out
 
-  void reserve(Arena& arena, int label_count) {
-    vectors = label_count / W + 1;
+  void reserve(Arena& arena, const Utterance& utterance) {
+    vectors = utterance.label_count / W + 1;
     columns = arena.take<int32_t>(size_t(vectors) * W);
     repeats = arena.take<Int>(vectors);
     posteriors = arena.take<Posteriors>(vectors);
@@ -144,6 +144,7 @@ struct ScaledLattice : Lattice<R> {
   using Table = typename Emissions<R>::Table;
   using Number = Scaled<N>;
   static constexpr bool kFinal = false;  // what it cannot resolve goes to a wide lattice
+  static constexpr int planes = 1;       // of `slots` and of a table, as in a wide lattice
 
   struct Slots {
     Number blank, label;
@@ -165,16 +166,19 @@ struct ScaledLattice : Lattice<R> {
   Slots* slots;
   Int* exponent_tile;
 
-  void reserve(Arena& arena, int label_count) {
-    Base::reserve(arena, label_count);
+  void reserve(Arena& arena, const Utterance& utterance) {
+    Base::reserve(arena, utterance);
     slots = arena.take<Slots>(vectors);
     exponent_tile = arena.take<Int>(size_t(vectors) * W);
   }
 
   static XB_INLINE Number zero() { return {N::all(1), N::splat(N::kZero)}; }
 
-  static XB_INLINE Paths meet(const Number& a, int i, const Number& b, int j) {
-    return {a.mantissa[i] * b.mantissa[j], a.exponent[i] + b.exponent[j]};
+  // The product of a state of slot i, and the same state of slot j in the other lattice.
+  XB_INLINE Paths meet(Number Slots::*state, unsigned i, const ScaledLattice& other,
+                       unsigned j) const {
+    const Number &a = slots[i / W].*state, &b = other.slots[j / W].*state;
+    return {a.mantissa[i % W] * b.mantissa[j % W], a.exponent[i % W] + b.exponent[j % W]};
   }
 
   // The state before the first frame.

@@ -93,7 +93,7 @@ class Loss {
     const int count = utterance_.label_count;
     const int first = count - (utterance_.frames - first_frames_) - 1;
     const auto meet = [&](auto state, auto posterior, unsigned i, unsigned j) {
-      visit(L::meet(ahead.slots[i / W].*state, i % W, behind.slots[j / W].*state, j % W),
+      visit(ahead.meet(state, i, behind, j),
             reinterpret_cast<R*>(&(ahead.posteriors[i / W].*posterior)) + i % W,
             reinterpret_cast<R*>(&(behind.posteriors[j / W].*posterior)) + j % W);
     };

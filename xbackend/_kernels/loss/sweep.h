@@ -16,27 +16,28 @@ class alignas(kAlignment) Sweep {  // aligned, so that two threads share no cach
 
   // `steps` is `frames`, or one more to end with a step that emits nothing.
   void reserve(Arena& arena, const Utterance& utterance, int max_columns, int frames, int steps) {
-    lattice.reserve(arena, utterance.label_count);
+    lattice.reserve(arena, utterance);
     frames_ = frames;
     steps_ = steps;
     slack_ = utterance.frames - utterance.label_count;
     chunks_ = divide_up(steps, W);
     wants_gradient_ = utterance.gradient;
-    if (!wants_gradient_) return emissions.reserve(arena, max_columns, chunks_, 1);
+    if (!wants_gradient_) return emissions.reserve(arena, max_columns, lattice.planes, chunks_, 1);
 
-    const size_t vectors = lattice.vectors, chunks = chunks_;
+    const size_t vectors = lattice.vectors, planes = lattice.planes, chunks = chunks_;
     const size_t chunk_of_ratios = vectors * W * sizeof(typename L::Ratios);
-    keeps_tables_ = chunks * max_columns * E::kColumnBytes <= kTableBytes;
+    keeps_tables_ = chunks * max_columns * planes * sizeof(Real) <= kTableBytes;
     records_ = keeps_tables_ && chunks * chunk_of_ratios <= kRecordBytes;
     segment_ = records_ ? chunks_ : divide_up(kSegmentFrames, W);
     while (!records_ && size_t(segment_) * segment_ * W < 2 * chunks &&
-           chunks / segment_ * vectors * sizeof(typename L::Slots) > kSavedBytes) {
+           chunks / segment_ * state_size() * sizeof(typename L::Slots) > kSavedBytes) {
       segment_ *= 2;
     }
-    emissions.reserve(arena, max_columns, chunks_, keeps_tables_ ? chunks_ : segment_);
+    emissions.reserve(arena, max_columns, planes, chunks_, keeps_tables_ ? chunks_ : segment_);
     sums_ = arena.take<Real>(max_columns);
     recorded_ = arena.take<Recorded>(segment_);
-    saved_ = arena.take<typename L::Slots>(records_ ? 0 : divide_up(chunks_, segment_) * vectors);
+    const size_t segments = records_ ? 0 : divide_up(chunks_, segment_);
+    saved_ = arena.take<typename L::Slots>(segments * state_size());
     ratios_ = arena.take<typename L::Ratios>(vectors * W * segment_);
   }
 
@@ -49,7 +50,7 @@ class alignas(kAlignment) Sweep {  // aligned, so that two threads share no cach
       if (!in_range) return;
       if (chunk % 4096 == 4095) lattice.floor_exponents();
       if (wants_gradient_ && !records_ && chunk % segment_ == 0) {
-        copy(lattice.slots, saved(chunk), needed(chunk, {0, lattice.vectors}));
+        copy_state(lattice.slots, saved(chunk), needed(chunk, {0, lattice.vectors}));
       }
       advance(chunk, reachable(chunk), wants_gradient_ && records_);
     }
@@ -97,8 +98,13 @@ class alignas(kAlignment) Sweep {  // aligned, so that two threads share no cach
         {larger(0, reachable(chunk).first - 1), reachable(chunk + segment_ - 1).end});
   }
 
-  typename L::Slots* saved(int chunk) const {
-    return saved_ + size_t(chunk / segment_) * lattice.vectors;
+  size_t state_size() const { return size_t(lattice.vectors) * lattice.planes; }
+
+  typename L::Slots* saved(int chunk) const { return saved_ + chunk / segment_ * state_size(); }
+
+  void copy_state(const typename L::Slots* from, typename L::Slots* to, Range range) const {
+    const ptrdiff_t planes = lattice.planes;
+    for (ptrdiff_t i = range.first * planes; i < range.end * planes; ++i) to[i] = from[i];
   }
 
   void advance(int chunk, Range range, bool record) {
@@ -113,7 +119,8 @@ class alignas(kAlignment) Sweep {  // aligned, so that two threads share no cach
 
   // A path moves one slot per frame at most, so each earlier chunk needs one more vector.
   void recompute(int first, int end, Range live) {
-    copy(saved(first), lattice.slots, needed(first, {live.first - (end - first) - 1, live.end}));
+    const Range sources = {live.first - (end - first) - 1, live.end};
+    copy_state(saved(first), lattice.slots, needed(first, sources));
     for (int chunk = first; chunk < end; ++chunk) {
       if (!keeps_tables_) emissions.tabulate(chunk);
       advance(chunk, reachable(chunk).within({live.first - (end - chunk), live.end}), true);

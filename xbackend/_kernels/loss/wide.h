@@ -2,149 +2,198 @@
 //
 //   mantissa * 2^exponent = exp(logit), where exponent + log2(mantissa) = logit * log2(e)
 //
-// as in the fast kernel, but the mantissa is a double and the exponent an ExactSum. Paths that
-// cross the same masks, in any order, then have exactly the same exponent from them.
-
-template <int kDigits>
-struct Wide {
-  using N = Lanes<double>;
-  using Real = N::Real;
-  using Sum = ExactSum<kDigits>;
-  // Adding this to a whole number of octaves leaves that number in the low bits.
-  static constexpr double kRounder = 0x1.8p52 * kDigitScale;
-
-  Real mantissa;
-  Sum exponent;
-
-  static XB_INLINE Wide zero() { return {N::all(1), Sum::of(-__builtin_inf())}; }
-
-  // The sum, which is not normal, and the ratio of a's term to b's.
-  static XB_INLINE Wide add(const Wide& a, const Wide& b, Real& ratio) {
-    const Real most = N::all(N::kNegligible * kDigitScale);
-    const Real lead = N::min(N::max(a.exponent.lead_over(b.exponent), -most), most);
-    const Real behind = N::min(lead, Real{});
-    const Real first = shifted<N>(a.mantissa, N::bits(behind + kRounder));
-    const Real second = shifted<N>(b.mantissa, N::bits((behind - lead) + kRounder));
-    ratio = first / second;
-    return {first + second, Sum::select(lead > 0, a.exponent, b.exponent)};
-  }
-
-  static XB_INLINE Wide multiply(const Wide& a, const Wide& b) {
-    const Real product = a.mantissa * b.mantissa;
-    const auto biased = N::Int(N::Unsigned(N::bits(product)) >> N::kMantissaBits);
-    Wide result = {normalized<N>({product, N::Int{}}).mantissa, a.exponent + b.exponent};
-    result.exponent.digits[kDigits - 1] +=
-        N::from_bits(biased | N::bits(N::all(kRounder))) - (kRounder + N::kBias * kDigitScale);
-    return result;
-  }
-};
+// as in the fast kernel, but the mantissa is a double and the exponent has the digits of digits.h.
+// Paths that cross the same masks, in any order, then have exactly the same exponent from them.
+// Huge logits are left without the factor log2(e), which would only take more digits: paths that
+// differ in those are infinitely far apart either way.
+//
+// An array of such numbers is held in planes: the mantissas, then each digit from the largest down.
+// The utterance decides how many there are. Probability 0 has -inf as its first digit.
 
 struct WideTable {
-  const Lanes<double>::Real* planes;  // the mantissa of each column, then each digit of each
+  const Lanes<double>::Real* planes;
   size_t columns;
 };
 
-template <int kDigits>
 struct WideLattice : Lattice<double> {
-  using Number = Wide<kDigits>;
-  using Sum = ExactSum<kDigits>;
   static constexpr bool kFinal = true;
 
-  struct Slots {
-    Number blank, label;
+  struct Slots {  // one plane of them
+    Real blank, label;
   };
   struct Paths {
     double mantissa;
-    Sum exponent;
+    int count, huge_count;
+    double digits[Digits::kMost];
 
-    static XB_INLINE Paths none() { return {1, Sum::of(-__builtin_inf())}; }
-    XB_INLINE bool exist() const { return exponent.digits[0][0] > -__builtin_inf(); }
-    XB_INLINE double octaves_over(const Paths& other) const {
-      return exponent.lead_over(other.exponent)[0] / kDigitScale;
+    XB_INLINE bool exist() const { return digits[0] > -__builtin_inf(); }
+    // From the largest digit down, a sum is rounded only when the other digits cannot matter.
+    double octaves_over(const Paths& other) const {
+      double lead = 0;
+      for (int d = 0; d < count; ++d) lead += digits[d] - other.digits[d];
+      return lead / kDigitScale;
     }
     double log_of_power(int octaves) const {
-      const double scaled = exponent.lead_over(Sum::of(0))[0] + octaves * kDigitScale;
-      return scaled * Exponential<double>::kLn2 / kDigitScale;
+      double huge = 0, rest = 0;
+      for (int d = 0; d < count; ++d) (d < huge_count ? huge : rest) += digits[d];
+      return (huge + (rest + octaves * kDigitScale) * Exponential<double>::kLn2) / kDigitScale;
     }
+    static Paths none() { return {1, 1, 0, {-__builtin_inf()}}; }
   };
 
-  Slots* slots;
-  Real* tiles;  // one for each plane of a table
+  int planes;
+  Slots* slots;  // by vector, then by plane; the vector before the first is all zeros
 
-  void reserve(Arena& arena, int label_count) {
-    Lattice::reserve(arena, label_count);
-    slots = arena.take<Slots>(vectors);
-    tiles = arena.take<Real>(size_t(vectors) * W * (1 + kDigits));
+  void reserve(Arena& arena, const Utterance& utterance) {
+    Lattice::reserve(arena, utterance);
+    planes = 1 + utterance.digits->count;
+    huge_count_ = utterance.digits->huge_count;
+    zeros_ = arena.take<Slots>(size_t(1 + vectors) * planes);
+    tiles_ = arena.take<Real>(size_t(vectors) * W * planes);
   }
 
-  static XB_INLINE Paths meet(const Number& a, int i, const Number& b, int j) {
-    return {a.mantissa[i] * b.mantissa[j], a.exponent.lane(i) + b.exponent.lane(j)};
+  XB_INLINE Paths meet(Real Slots::*state, unsigned i, const WideLattice& other, unsigned j) const {
+    const Slots *a = slots + size_t(i / W) * planes, *b = other.slots + size_t(j / W) * planes;
+    Paths paths;
+    paths.mantissa = (a->*state)[i % W] * (b->*state)[j % W];
+    paths.count = planes - 1;
+    paths.huge_count = huge_count_;
+    for (int p = 1; p < planes; ++p) {
+      paths.digits[p - 1] = (a[p].*state)[i % W] + (b[p].*state)[j % W];
+    }
+    return paths;
   }
 
   void reset() {
-    for (int k = 0; k < vectors; ++k) slots[k] = {Number::zero(), Number::zero()};
-    slots[0].blank.exponent.digits[0][0] = 0;
+    slots = zeros_ + planes;
+    for (Slots* each = zeros_; each < slots + size_t(vectors) * planes; each += planes) {
+      each[0] = {N::all(1), N::all(1)};
+      each[1] = {N::all(-__builtin_inf()), N::all(-__builtin_inf())};
+      for (int p = 2; p < planes; ++p) each[p] = Slots{};
+    }
+    slots[1].blank[0] = 0;
   }
 
   void floor_exponents() {}  // these cannot wrap
 
   void advance(WideTable table, int blank, Range range, int steps, Ratios* ratios) {
-    for (int plane = 0; plane <= kDigits; ++plane) {
-      spread(table.planes + plane * table.columns, range, tiles + size_t(plane) * range.size() * W);
+    for (ptrdiff_t p = 0; p < planes; ++p) {
+      spread(table.planes + p * table.columns, range, tiles_ + p * range.size() * W);
     }
-    if (ratios) advance<true>(table, blank, range, steps, ratios);
-    else advance<false>(table, blank, range, steps, ratios);
+    // The planes of a few masks stay in registers if their number is a constant.
+    switch (planes) {
+      case 2: return advance<2>(table, blank, range, steps, ratios);
+      case 3: return advance<3>(table, blank, range, steps, ratios);
+      case 4: return advance<4>(table, blank, range, steps, ratios);
+      case 5: return advance<5>(table, blank, range, steps, ratios);
+      default: return advance<0>(table, blank, range, steps, ratios);
+    }
   }
 
  private:
-  template <bool kRecord>
+  // Adding this to a whole number of octaves leaves that number in the low bits.
+  static constexpr double kRounder = 0x1.8p52 * kDigitScale;
+
+  struct Terms {
+    Real first, second;
+  };
+
+  // The mantissas of a sum's two terms, when both have the larger exponent. `lead` is a's exponent
+  // less b's, or NaN if both are -inf.
+  static XB_INLINE Terms aligned(Real a, Real b, Real lead) {
+    const Real most = N::all(N::kNegligible * kDigitScale);
+    lead = N::min(N::max(lead, -most), most);
+    const Real behind = N::min(lead, Real{});
+    return {shifted<N>(a, N::bits(behind + kRounder)),
+            shifted<N>(b, N::bits((behind - lead) + kRounder))};
+  }
+
+  // Makes a mantissa normal, and returns what its last digit gains by that.
+  static XB_INLINE Real take_octaves(Real& mantissa) {
+    const Int biased = Int(N::Unsigned(N::bits(mantissa)) >> N::kMantissaBits);
+    mantissa = normalized<N>({mantissa, Int{}}).mantissa;
+    return N::from_bits(biased | N::bits(N::all(kRounder))) - (kRounder + N::kBias * kDigitScale);
+  }
+
+  // Calls visit(p) for the planes of the digits, from the largest down.
+  template <int kPlanes, class Visit>
+  static XB_INLINE void for_digits(ptrdiff_t planes, Visit visit) {
+    if constexpr (kPlanes) {
+      XB_UNROLL for (int p = 1; p < kPlanes; ++p) visit(p);
+    } else {
+      for (ptrdiff_t p = 1; p < planes; ++p) visit(p);
+    }
+  }
+
+  template <int kPlanes>  // or 0 for any number
   void advance(WideTable table, int blank, Range range, int steps, Ratios* ratios) {
-    const ptrdiff_t width = range.size();
-    Slots* const cells = slots + range.first;
-    const Int* const repeat = repeats + range.first;
-    const auto read = [](const Real* mantissa, size_t stride) {
-      return Number{*mantissa, Sum::each([=](int d) { return mantissa[(d + 1) * stride]; })};
-    };
-    const Number blanks = read(table.planes + blank, table.columns);
-    const Number edge = range.first ? cells[-1].label : Number::zero();
+    const ptrdiff_t width = range.size(), planes = kPlanes ? kPlanes : this->planes;
+    Slots* const cells = slots + range.first * planes;
+    const Int* const repeats = this->repeats + range.first;
     for (int f = 0; f < steps; ++f) {
-      const Real* const row = tiles + f * width;
-      const Number of_blank = {N::all(blanks.mantissa[f]), blanks.exponent.lane(f)};
-      Number before = edge;
-      for (ptrdiff_t k = 0; k < width; ++k) {
-        const Slots now = cells[k];
-        const Number previous = {N::left_neighbours(before.mantissa, now.label.mantissa),
-                                 Sum::left_neighbours(before.exponent, now.label.exponent)};
-        before = now.label;
-        Ratios ratio;
-        const Number to_blank = Number::add(previous, now.blank, ratio.entered);
-        const Number source = {repeat[k] < 0 ? now.blank.mantissa : to_blank.mantissa,
-                               Sum::select(repeat[k], now.blank.exponent, to_blank.exponent)};
-        const Number to_label = Number::add(now.label, source, ratio.stayed);
-        if (kRecord) *ratios++ = ratio;
-        cells[k] = {Number::multiply(to_blank, of_blank),
-                    Number::multiply(to_label, read(row + k, width * W))};
+      Real of_blank[1 + Digits::kMost], previous[1 + Digits::kMost];
+      for (int p = 0; p < planes; ++p) {
+        of_blank[p] = N::all(table.planes[p * table.columns + blank][f]);
+      }
+      const Real* const row = tiles_ + f * width;
+      // From the right, so that each vector's left neighbour still holds the frame before.
+      for (ptrdiff_t k = width - 1; k >= 0; --k) {
+        Slots* const now = cells + k * planes;
+        const Slots* const left = now - planes;
+        const Int repeat = repeats[k];
+        // One pass over the digits compares the terms of both sums.
+        const Real none = -Real{};  // adding to -0 takes no instruction, but adding to 0 does
+        Real previous_over_blank = none, label_over_blank = none, label_over_previous = none;
+        for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
+          previous[p] = N::left_neighbours(left[p].label, now[p].label);
+          previous_over_blank += previous[p] - now[p].blank;
+          label_over_blank += now[p].label - now[p].blank;
+          label_over_previous += now[p].label - previous[p];
+        });
+        const Int enters = previous_over_blank > 0, skips = enters & ~repeat;
+        const Real label_over_others = N::select(skips, label_over_previous, label_over_blank);
+        const Int stays = label_over_others > 0;
+
+        *previous = N::left_neighbours(left->label, now->label);
+        const auto [entered, waited] = aligned(*previous, now->blank, previous_over_blank);
+        const Real others = N::select(repeat, now->blank, entered + waited);
+        const auto [stayed, arrived] = aligned(now->label, others, label_over_others);
+        if (ratios) ratios[f * width + k] = {entered / waited, stayed / arrived};
+        *now = {(entered + waited) * *of_blank, (stayed + arrived) * row[k]};
+
+        // A second pass gives each sum the digits of its larger term.
+        for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
+          const Real of_others = N::select(skips, previous[p], now[p].blank);
+          now[p] = {N::select(enters, previous[p], now[p].blank) + of_blank[p],
+                    N::select(stays, now[p].label, of_others) + row[p * width * W + k]};
+        });
+        now[planes - 1].blank += take_octaves(now->blank);
+        now[planes - 1].label += take_octaves(now->label);
       }
     }
   }
+
+  int huge_count_;
+  Slots* zeros_;
+  Real* tiles_;  // one for each plane of a table
 };
 
 // The columns are always the target's classes, and the softmax runs along each frame.
-template <class R, int kDigits>
+template <class R>
 class WideEmissions : public Frames<R> {
   XB_USING_FRAMES;
 
  public:
   using N = Lanes<double>;
   using Real = N::Real;
-  using Sum = ExactSum<kDigits>;
   static constexpr int W = N::kWidth;
   static constexpr bool kCanBeDense = false;
-  static constexpr size_t kColumnBytes = (1 + kDigits) * sizeof(Real);
 
-  void reserve(Arena& arena, int max_columns, int chunks, int kept_chunks) {
+  void reserve(Arena& arena, int max_columns, int planes, int chunks, int kept_chunks) {
     kept_chunks_ = kept_chunks;
-    planes_ = arena.take<Real>(size_t(kept_chunks) * max_columns * (1 + kDigits));
+    planes_ = planes;
+    tables_ = arena.take<Real>(size_t(kept_chunks) * max_columns * planes);
+    remainders_ = arena.take<Remainder>(max_columns);
     softmaxes_ = arena.take<Softmax>(size_t(chunks) * W);
   }
 
@@ -165,7 +214,7 @@ class WideEmissions : public Frames<R> {
   // Under a softmax it is the target's best, so that the loss is a sum of positive parts.
   Real tabulate(int chunk) {
     const size_t count = columns_.count;
-    Real* const planes = planes_of(chunk);
+    Real* const planes = table_of(chunk);
     const Real nothing = N::all(-__builtin_inf());
     Real reference = nothing, undefined = {};
     for (size_t u = 0; u < count; ++u) {
@@ -178,21 +227,26 @@ class WideEmissions : public Frames<R> {
       undefined += N::where(x != nothing, x - x);
     }
     reference = utterance_->normalize ? N::where(reference > nothing, reference) : Real{};
-    Real base_fraction;
-    const Sum base = in_octaves(-reference, base_fraction);
+    Remainder base = in_octaves(-reference);
+    for (size_t u = 0; u < count; ++u) {
+      remainders_[u] = in_octaves(N::where(planes[u] > nothing, planes[u]));
+    }
+    for (int p = 1; p < planes_; ++p) {
+      const double rounder = utterance_->digits->rounders[p - 1];
+      const Real of_base = base.take_digit(rounder);
+      Real* const plane = planes + p * count;
+      for (size_t u = 0; u < count; ++u) plane[u] = remainders_[u].take_digit(rounder) + of_base;
+    }
     const Exponential<double> exp(Real{});
     for (size_t u = 0; u < count; ++u) {
-      const N::Int possible = planes[u] > nothing;
-      Real fraction;
-      Sum exponent = in_octaves(N::where(possible, planes[u]), fraction) + base;
-      exponent.digits[0] = possible < 0 ? exponent.digits[0] : nothing;
-      planes[u] = exp((fraction + base_fraction) * (Exponential<double>::kLn2 / kDigitScale));
-      for (int d = 0; d < kDigits; ++d) planes[(d + 1) * count + u] = exponent.digits[d];
+      planes[count + u] = N::select(planes[u] > nothing, planes[count + u], nothing);
+      const Real fraction = remainders_[u].sum() + base.sum();
+      planes[u] = exp(fraction * (Exponential<double>::kLn2 / kDigitScale));
     }
     return reference + undefined;
   }
 
-  WideTable table(int chunk) const { return {planes_of(chunk), size_t(columns_.count)}; }
+  WideTable table(int chunk) const { return {table_of(chunk), size_t(columns_.count)}; }
 
   // As in Emissions, where the best class of a confident frame is explained.
   void write_gradient(int chunk, Real* posteriors, double least) {
@@ -228,24 +282,37 @@ class WideEmissions : public Frames<R> {
   // 1e-9, like a temperature: too little to show in float32.
   static constexpr double kLog2E = sizeof(R) == 4 ? 0x1.7154765p0 : Exponential<double>::kLog2E;
 
-  Real* planes_of(int chunk) const {
-    return planes_ + size_t(chunk % kept_chunks_) * columns_.count * (1 + kDigits);
+  Real* table_of(int chunk) const {
+    return tables_ + size_t(chunk % kept_chunks_) * columns_.count * planes_;
   }
 
-  // x * kLog2E, exactly: the digits of its whole part, and its fraction times kDigitScale.
-  XB_INLINE Sum in_octaves(Real x, Real& fraction) const {
-    constexpr double kFactor = kLog2E * kDigitScale;
-    const Real product = fraction = x * kFactor;
-    const Sum digits = Sum::take(fraction, *utterance_->digits);
-    if constexpr (sizeof(R) == 4) return digits;
-    Real error;
-    XB_UNROLL for (int f = 0; f < W; ++f) error[f] = __builtin_fma(x[f], kFactor, -product[f]);
-    const Sum more = Sum::take(error, *utterance_->digits);
-    fraction += error;
-    return digits + more;
+  // A number of octaves times kDigitScale, less the digits that were taken from it.
+  struct Remainder {
+    Real product, error;  // a float32 logit's product has no error
+
+    XB_INLINE Real sum() const { return sizeof(R) == 4 ? product : product + error; }
+    XB_INLINE Real take_digit(double rounder) {
+      const Real digit = (product + rounder) - rounder;
+      product -= digit;
+      if constexpr (sizeof(R) == 4) return digit;
+      const Real more = (error + rounder) - rounder;
+      error -= more;
+      return digit + more;
+    }
+  };
+
+  // x * kLog2E, exactly, or x itself if it is huge.
+  XB_INLINE Remainder in_octaves(Real x) const {
+    const N::Int huge = N::max(x, -x) >= utterance_->digits->huge;
+    const Real factor = N::select(huge, N::all(kDigitScale), N::all(kLog2E * kDigitScale));
+    Remainder octaves = {x * factor};
+    XB_UNROLL for (int f = 0; sizeof(R) == 8 && f < W; ++f)
+      octaves.error[f] = __builtin_fma(x[f], factor[f], -octaves.product[f]);
+    return octaves;
   }
 
-  int kept_chunks_;
-  Real* planes_;
+  int kept_chunks_, planes_;
+  Real* tables_;
+  Remainder* remainders_;
   Softmax* softmaxes_;
 };

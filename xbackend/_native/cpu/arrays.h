@@ -26,7 +26,8 @@ class Array {
 
   // The array must be aligned, in native byte order, and contiguous along its last axis.
   Array(PyObject* object, const char* name, char kind, int rank) : name_(name) {
-    capsule_.object = PyObject_GetAttrString(object, "__array_struct__");
+    static PyObject* const attribute = PyUnicode_InternFromString("__array_struct__");
+    if (attribute) capsule_.object = PyObject_GetAttr(object, attribute);
     if (capsule_.object) view_ = static_cast<View*>(PyCapsule_GetPointer(capsule_.object, nullptr));
     if (!view_) PyErr_Clear();
     check(view_ && view_->two == 2, "is no NumPy array");

@@ -29,9 +29,17 @@ struct Exponential {
   // processor does not look far enough ahead to overlap them itself.
   template <int kCount>
   XB_INLINE void apply(Real (&x)[kCount]) const {
-    Real rounded[kCount];
     XB_UNROLL for (Real& each : x)
-      each = N::min(ceiling, N::max(floor, each));
+      each = clamped(each);
+    apply_in_range(x);
+  }
+
+  XB_INLINE Real clamped(Real x) const { return N::min(ceiling, N::max(floor, x)); }
+
+  // For x that `clamped` leaves as it is.
+  template <int kCount>
+  XB_INLINE void apply_in_range(Real (&x)[kCount]) const {
+    Real rounded[kCount];
     reduce(x, rounded);
     XB_UNROLL for (int i = 0; i < kCount; ++i) {
       x[i] *= N::from_bits(N::to_exponent_field(N::bits(rounded[i])));

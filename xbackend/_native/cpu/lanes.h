@@ -48,6 +48,14 @@ struct Lanes : Format<R> {
   }
 
   static XB_INLINE Real where(Int mask, Real x) { return from_bits(bits(x) & mask); }
+  static XB_INLINE Real select(Int mask, Real a, Real b) {
+#ifdef XB_X86_BLEND  // GCC would compare the mask with 0 again before each blend
+    if constexpr (kSingle) return XB_X86(blendv_ps)(b, a, from_bits(mask));
+    else return XB_X86(blendv_pd)(b, a, from_bits(mask));
+#else
+    return from_bits((bits(a) & mask) | (bits(b) & ~mask));
+#endif
+  }
 
   static XB_INLINE Real load(const R* from) {
     Real x;
