@@ -1,11 +1,12 @@
 """The CUDA source and its launch code: on the simulator, and with --gpu on a real card."""
 
+import ctypes
 import functools
 
 import hypothesis
 import numpy as np
 import pytest
-from ctc.cases import converged_logits, relative_error
+from ctc.cases import converged_logits, converged_loss_error, relative_error
 from ctc.references import forward_backward, log_softmax
 from gpu.log_space_ctc import reference
 from hypothesis import strategies as st
@@ -203,6 +204,22 @@ def test_finite_masks_of_any_size(run, dtype, mask):
     assert_allclose(gradient, true_gradient, rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mask_that_a_larger_one_would_hide_gives_nan_and_says_so(run, dtype, capfd):
+    logits, problem = random_logits(3, 8, 4, dtype=dtype), ([8] * 3, [[1, 2]] * 3)
+    logits[:2, :, 1] = -1e36  # needed
+    logits[2, 3, 1] = -1e36  # avoidable
+    logits[:, 4:6, 2] = np.reshape([-1e20, -1e28, -1e20], (3, 1))
+    true_losses, true_gradient = cpu.loss_and_gradient(logits, make_problem(*problem))
+    losses, gradient = run(logits, *problem)
+    ctypes.CDLL(None).fflush(None)
+    assert np.isnan(losses[0]) and np.isnan(gradient[0]).all()
+    assert capfd.readouterr().out.count("xbackend: CTC gives NaN for utterance 0.") == 1
+    assert_allclose(losses[1:], true_losses[1:], rtol=1e-6)
+    assert_allclose(gradient[1:], true_gradient[1:], rtol=0, atol=2e-6)
+    assert_allclose(run(logits, *problem, want_gradient=False), true_losses, rtol=1e-6)
+
+
 def test_a_needed_mask_in_a_target_of_several_strips(run):
     target = np.arange(560) % 5 + 1
     target[530] = 6
@@ -228,7 +245,8 @@ def test_a_converged_model_gets_an_exact_gradient(request, run, frames, classes,
     losses, gradient = run(logits[None], [frames], [target])
     true_loss, true_gradient = forward_backward(logits, target, 0)
     assert relative_error(gradient[0], true_gradient) < 1e-5
-    assert losses[0] == pytest.approx(true_loss, rel=1 / 30)
+    rounding = converged_loss_error(logits, target, true_loss)
+    assert abs(losses[0] - true_loss) < 1e-6 * true_loss + rounding
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

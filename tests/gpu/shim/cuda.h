@@ -1,6 +1,7 @@
 // Lets a C++ compiler build CUDA source for the CPU. runtime.cpp supplies the threads.
 #pragma once
 #include <math.h>
+#include <stdio.h>
 
 namespace shim {
 struct Index { unsigned x, y, z; };

@@ -98,11 +98,14 @@ struct LogCells {
   __device__ Cursor first(int column) const { return {reversed ? target.frames - 1 : 0, column}; }
   __device__ void advance(Cursor& at) const { at.frame += reversed ? -1 : 1; }
   __device__ InLogs& cell(Cursor at) const { return table[target.cell(at.frame, at.column)]; }
+  __device__ Real logit(Cursor at) const {
+    return widen(batch.logits.row(b, at.frame)[batch.class_of(target, at.column)]);
+  }
+  __device__ Real best(Cursor at) const {
+    return batch.normalize ? batch.frames[b * batch.padded_frames + at.frame].best : 0;
+  }
   __device__ InLogs read(Cursor at) const {
-    if (at.column == target.edge_column()) return cell(at);
-    const Real logit = widen(batch.logits.row(b, at.frame)[batch.class_of(target, at.column)]);
-    const Real best = batch.frames[b * batch.padded_frames + at.frame].best;
-    return InLogs::from_logit(logit, batch.normalize ? best : 0);
+    return at.column == target.edge_column() ? cell(at) : InLogs::from_logit(logit(at), best(at));
   }
   __device__ void hand_over(Cursor at, InLogs state) const { cell(at) = state; }
   __device__ void record(Cursor at, InLogs before, InLogs after) const {
@@ -113,6 +116,17 @@ struct LogCells {
     if (batch.wants_gradient) record({at.frame + target.frames, column}, before, after);
   }
 };
+
+// Whether some mask is too small to count beside those that every alignment crosses.
+__device__ bool loses_a_mask(const LogCells& cells, double (&warps)[kWarp]) {
+  double least = infinity();
+  for (int column = threadIdx.x; column <= cells.target.length; column += blockDim.x) {
+    for (LogCells::Cursor at = {0, column}; at.frame < cells.target.frames; ++at.frame) {
+      least = fmin(least, InLogs::least_mask(cells.logit(at), cells.best(at)));
+    }
+  }
+  return cells.total.hides(over_block(least, warps, [](double x, double y) { return fmin(x, y); }));
+}
 
 // Posteriors are summed as integers, whose sum does not depend on the order of the threads.
 using Units = unsigned long long;
@@ -200,6 +214,7 @@ extern "C" __global__ void __launch_bounds__(XB_LATTICE_THREADS) ctc_lattice(con
 
 extern "C" __global__ void __launch_bounds__(XB_LATTICE_THREADS) ctc_losses(const Batch batch) {
   __shared__ double sums[kWarp];
+  __shared__ double leasts[kWarp];
   __shared__ bool is_last;
   __shared__ Neighbours<InLogs, XB_LATTICE_THREADS> neighbours;
   const int b = blockIdx.x;
@@ -231,6 +246,17 @@ extern "C" __global__ void __launch_bounds__(XB_LATTICE_THREADS) ctc_losses(cons
       if (cells.total.is_zero()) status = kNoAlignment;
     }
     loss = (batch.normalize ? normalizer : 0) - cells.total.logarithm();
+    // The host does not wait for this kernel, so it cannot raise an error.
+    if (batch.wants_gradient && status == kInLogs && cells.total.masks != 0 &&
+        loses_a_mask(cells, leasts)) {
+      status = kNotANumber;
+      loss = not_a_number();
+      if (threadIdx.x == 0) {
+        printf("xbackend: CTC gives NaN for utterance %d. Every alignment crosses a mask that is "
+               "too large for a GPU to add a much smaller one to it. Use masks of one size, or "
+               "set XBACKEND_CTC_GPU=host.\n", b);
+      }
+    }
   }
   if (threadIdx.x == 0) {
     batch.outcomes[b].status = status;

@@ -89,6 +89,16 @@ struct alignas(16) InLogs {
     return product.is_zero() ? 0.0 : exp(Real(fmin(product.log_ratio(total), 0.0)));
   }
 
+  // The least of the masks that `from_logit` must not lose, or infinity if there is none.
+  static __device__ double least_mask(double logit, double best) {
+    const double a = split(logit).masks, b = split(best).masks;
+    if (a == b || logit == zero().rest) return infinity();
+    return fmin(fabs(a - b), fmin(a ? fabs(a) : infinity(), b ? fabs(b) : infinity()));
+  }
+
+  // Whether paths that differ by that mask would tie, beside the masks in this number.
+  __device__ bool hides(double mask) const { return mask <= 2 * kRounding * fabs(masks); }
+
   static __device__ InLogs split(double x) {
     return fabs(x) < kMask ? InLogs{0.0, x} : InLogs{x / kMask, 0.0};
   }
