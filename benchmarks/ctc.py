@@ -132,6 +132,7 @@ def variants(options):
         runs = dict.fromkeys(surroundings, contenders.xbackend_torch(batch))
         runs["TBV"] = contenders.on_torch(time_major, functools.partial(xb.ctc_loss, layout="TBV"))
         runs["loss * 0.3"] = contenders.on_torch(batch, lambda *each: xb.ctc_loss(*each) * 0.3)
+        runs["drop-in"] = contenders.xbackend_drop_in(batch)
         runs["float64"] = contenders.xbackend_torch(
             dataclasses.replace(batch, logits=batch.logits.astype("f8"))
         )
@@ -176,13 +177,17 @@ def gpu_host_time(options):
 def accuracy(options):
     import ctc_contenders as contenders
 
+    makers = {
+        "xbackend": contenders.xbackend_torch,
+        "drop-in": contenders.xbackend_drop_in,
+        "PyTorch": contenders.torch_own,
+    }
     rows = {}
     for shape in [*SHAPES, (1, 10000, 1000, 32)]:
         batch = contenders.Batch.random(*shape)
         exact = contenders.torch_own(
             dataclasses.replace(batch, logits=batch.logits.astype("f8"))
         )()[1]
-        makers = {"xbackend": contenders.xbackend_torch, "PyTorch": contenders.torch_own}
         rows[label(shape)] = {
             name: f"{(make(batch)()[1] - exact).abs().max() * shape[0]:.1e}"
             for name, make in makers.items()
@@ -203,7 +208,7 @@ def accuracy(options):
             exact = contenders.torch_own(wide)()[1]
             errors = [(make(batch)()[1] - exact).norm() / exact.norm() for make in makers.values()]
             row[f"margin {margin}"] = " / ".join(f"{error:.0e}" for error in errors)
-    print_table("A converged model: relative L2 error of the gradient, xbackend / PyTorch.", rows)
+    print_table(f"A converged model: the gradient's relative L2 error, {' / '.join(makers)}.", rows)
 
 
 def awkward_inputs(options):
@@ -215,7 +220,9 @@ def awkward_inputs(options):
         for name, batch in contenders.Batch.awkward(*shape).items():
             times = race({each: make(batch) for each, make in makers.items()}, rounds=3)
             row = rows[f"{label(shape)}: {name}"] = times
-            row["over plain"] = times["xbackend"] / rows[f"{label(shape)}: plain"]["xbackend"]
+            if name.endswith("plain"):
+                plain = times["xbackend"]
+            row["over plain"] = times["xbackend"] / plain
     print_table("Masks and diverged logits, ms.", rows)
 
 

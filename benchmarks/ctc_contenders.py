@@ -1,5 +1,6 @@
 """The CTC implementations that are compared. Each makes a function that runs loss and gradient."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,6 +58,11 @@ class Batch:
         change("20 frames of -1e9", np.s_[:, -20:], -1e9)
         for factor in (1e4, 1e30):
             change(f"logits times {factor:g}", ..., plain.logits * factor)
+        plain = cases["float64, plain"] = replace(plain, logits=plain.logits.astype("f8"))
+        plain.targets = plain.targets.copy()
+        plain.targets[:, :5] = range(1, 6)
+        masks = -1e9, -1e30, -1e100, -1e200, np.finfo(np.float64).min
+        change("float64, five needed labels at -1e+09 to -1.8e+308", np.s_[:, :, 1:6], masks)
         return cases
 
     @property
@@ -64,11 +70,11 @@ class Batch:
         return self.targets, self.input_lengths, self.target_lengths
 
 
-def torch_ctc(logits, *rest):
+def torch_ctc(logits, *rest, function=None):
     import torch
 
-    log_probabilities = logits.log_softmax(2).transpose(0, 1)
-    return torch.nn.functional.ctc_loss(log_probabilities, *rest, reduction="sum") / len(logits)
+    function = function or torch.nn.functional.ctc_loss
+    return function(logits.log_softmax(2).transpose(0, 1), *rest, reduction="sum") / len(logits)
 
 
 def on_torch(batch, loss_function):
@@ -92,6 +98,13 @@ def xbackend_torch(batch):
 
 def torch_own(batch):
     return on_torch(batch, torch_ctc)
+
+
+def xbackend_drop_in(batch):
+    """PyTorch's own code after `install(torch=True)`."""
+    return on_torch(
+        batch, functools.partial(torch_ctc, function=xb.dropin.torch_functional.ctc_loss)
+    )
 
 
 def xbackend_chainer(batch):

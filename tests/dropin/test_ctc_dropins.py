@@ -5,6 +5,8 @@ import sys
 
 import numpy as np
 import pytest
+from ctc.cases import converged_logits, relative_error
+from ctc.references import forward_backward
 from processes import run_python
 
 import xbackend as xb
@@ -148,6 +150,38 @@ def test_torch_functional_has_pytorchs_signature_and_the_true_gradient():
     scores = torch.tensor(LOGITS, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: ours(x, *rest, zero_infinity=True), scores)
     assert ours(scores, *rest) == torch.inf
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("margin", [10, 15, 18, 22, 25])
+@pytest.mark.parametrize("classes", [30, 5000])
+@pytest.mark.parametrize("axis", [-1, 2])
+def test_torch_functional_is_exact_on_a_converged_model(margin, classes, axis):
+    import torch
+
+    logits, target = converged_logits(60, classes, margin)
+    leaf = torch.tensor(logits[None], requires_grad=True)
+    log_probs = leaf.log_softmax(axis)
+    log_probs.retain_grad()
+    given = log_probs.transpose(0, 1), torch.tensor([target]), [60], [len(target)]
+    xb.dropin.torch_functional.ctc_loss(*given).backward()
+    wanted = forward_backward(logits, target, 0)[1] / len(target)
+    assert relative_error(leaf.grad[0].numpy(), wanted) < 1e-5
+    assert log_probs.grad.sum() == pytest.approx(-60 / len(target))  # still the true gradient
+
+
+@pytest.mark.pytorch
+def test_torch_functional_leaves_other_uses_of_the_log_softmax_their_gradient():
+    import torch
+
+    _, *rest = torch_forms()["padded"]
+
+    def loss(logits):
+        log_probs = logits.permute(2, 0, 1).log_softmax(0)
+        given = log_probs.permute(1, 2, 0), *rest, 0, "mean", True
+        return xb.dropin.torch_functional.ctc_loss(*given) + log_probs.square().mean()
+
+    assert torch.autograd.gradcheck(loss, torch.tensor(LOGITS, requires_grad=True))
 
 
 @pytest.mark.pytorch

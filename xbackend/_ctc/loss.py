@@ -114,17 +114,17 @@ def ctc_posteriors(
     return arguments.backend_for(logits).posteriors(logits, call)
 
 
-def _check_options(call: LossArguments) -> None:
-    if isinstance(call.reduction, str) and call.reduction == "mean":
+def _check_options(reduction: object, policy: object, normalize: object) -> None:
+    if isinstance(reduction, str) and reduction == "mean":
         raise ArgumentError(
             "reduction='mean' is ambiguous: PyTorch and Chainer divide by different things. Use "
             "'batch_mean' (the sum over the number of utterances, as in Chainer and ESPnet), "
             "'token_mean' (the sum over the number of labels), 'sum' or 'none'."
         )
-    check_choice("reduction", call.reduction, _REDUCTIONS)
-    check_choice("infeasible", call.infeasible, _POLICIES)
-    if not isinstance(call.normalize, (bool, np.bool_)):
-        raise ArgumentError(f"normalize is {call.normalize!r}. Pass True or False.")
+    check_choice("reduction", reduction, _REDUCTIONS)
+    check_choice("infeasible", policy, _POLICIES)
+    if not isinstance(normalize, (bool, np.bool_)):
+        raise ArgumentError(f"normalize is {normalize!r}. Pass True or False.")
 
 
 def second_derivative_error() -> KernelError:
@@ -145,14 +145,18 @@ class Objective:
 
     @classmethod
     def of(cls, logits_shape: Sequence[int], call: LossArguments) -> "Objective":
-        targets, input_lengths, target_lengths, blank, layout, reduction, policy = call[:7]
-        _check_options(call)
-        shape = arguments.Shape.of(logits_shape, layout)
+        reduction, policy, normalize = call.reduction, call.infeasible, call.normalize
+        _check_options(reduction, policy, normalize)
+        shape = arguments.Shape.of(logits_shape, call.layout)
         problem, too_long = arguments.read_problem(
-            shape, targets, input_lengths, target_lengths, blank, call.ignore_id
+            shape, call.targets, call.input_lengths, call.target_lengths, call.blank, call.ignore_id
         )
-        problem.normalize, problem.posteriors = bool(call.normalize), call.posteriors
-        divisor = {"batch_mean": shape.batch, "token_mean": len(problem.labels)}.get(reduction, 1)
+        problem.normalize, problem.posteriors = bool(normalize), call.posteriors
+        divisor = 1
+        if reduction == "batch_mean":
+            divisor = shape.batch
+        elif reduction == "token_mean":
+            divisor = len(problem.labels)
         infinite = []
         if too_long:
             if policy == "raise":
@@ -163,7 +167,7 @@ class Objective:
                 infinite = [each.utterance for each in too_long]
             problem = feasibility.without(problem, too_long)
         weight = 1 / divisor if divisor else 0.0
-        return cls(problem, layout, reduction != "none", divisor, weight, infinite)
+        return cls(problem, call.layout, reduction != "none", divisor, weight, infinite)
 
     def reduce(self, losses: Array) -> Array:
         """The result, from the kernel's losses on any device."""
@@ -188,24 +192,19 @@ class HostLoss:
     def __init__(self, objective: Objective, threads: Threads | None = None) -> None:
         self._objective, self._threads = objective, threads
 
-    def _run(self, logits: HostArray, want_gradient: bool) -> None:
-        objective = self._objective
+    def forward(self, logits: HostArray, want_gradient: bool) -> HostArray:
+        objective, scores = self._objective, widened(logits)
         self._losses, self._gradient = cpu.loss_and_gradient(
-            batch_major(widened(logits), objective.layout),
+            batch_major(scores, objective.layout),
             objective.problem,
             objective.weight if want_gradient else None,
             self._threads,
         )
-
-    def forward(self, logits: HostArray, want_gradient: bool) -> HostArray:
-        self._run(logits, want_gradient)
-        dtype = np.float64 if logits.dtype.char == "d" else np.float32
         total = sum(self._losses.tolist())  # the usual case needs none of NumPy's slower calls
-        objective = self._objective
         if objective.reduces and abs(total) < _LARGEST_FLOAT32 and not objective.infinite:
-            return np.array(total * objective.weight, dtype)
+            return np.array(total * objective.weight, scores.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.array(objective.reduce(self._losses), dtype)
+            return np.array(objective.reduce(self._losses), scores.dtype)
 
     @property
     def needs_logits(self) -> bool:
@@ -214,11 +213,11 @@ class HostLoss:
 
     def backward(self, logits: Array, incoming: Array | float) -> HostArray:
         if self._gradient is None:
-            self._run(logits, True)
+            self.forward(logits, True)
         gradient, self._gradient = self._gradient, None
         assert gradient is not None
         problem = self._objective.problem
-        is_one = (isinstance(incoming, float) or not incoming.ndim) and incoming == 1
+        is_one = (isinstance(incoming, float) or not incoming.ndim) and float(incoming) == 1
         if not problem.posteriors and not is_one:
             cpu.rescale(gradient, problem, self._losses, incoming, self._threads)
         return batch_major(gradient, self._objective.layout)
@@ -261,11 +260,6 @@ class CopiedLoss:
 Kernel = HostLoss | GpuLoss | CopiedLoss
 
 
-def posteriors_by(kernel: Kernel, logits: Array) -> Array:
-    """For a problem that asks for them. The loss stands in for the unused incoming gradient."""
-    return kernel.backward(logits, kernel.forward(logits, True))
-
-
 def for_device(objective: Objective, memory: DeviceMemory, logits: Array) -> Kernel:
     """For logits that are not on the CPU."""
     module = device.module_for(memory, memory.dtype(logits))
@@ -284,5 +278,7 @@ def posteriors_of_bare_array(logits: Array, call: LossArguments) -> Array:
     arguments.check_dtype(logits.dtype)
     objective = Objective.of(logits.shape, call)
     with cupy_arrays.on_device_of(logits):
-        found = posteriors_by(for_bare_array(objective, logits), logits)
+        kernel = for_bare_array(objective, logits)
+        # The loss stands in for the incoming gradient, which posteriors do not use.
+        found = kernel.backward(logits, kernel.forward(logits, True))
         return found.astype(logits.dtype, copy=False)

@@ -12,6 +12,7 @@ from xbackend._native import memory
 from xbackend._native.extension import default_threads, kernel_name, native
 
 Int32Array = npt.NDArray[np.int32]
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(slots=True)
@@ -36,6 +37,8 @@ class Problem:
 
 def widened(logits: HostArray) -> HostArray:
     """The logits in the dtype that they are computed in."""
+    if logits.dtype is _FLOAT32 and type(logits) is np.ndarray:
+        return logits
     return np.asarray(logits, np.float64 if logits.dtype.char == "d" else np.float32)
 
 

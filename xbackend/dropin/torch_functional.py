@@ -53,7 +53,8 @@ def ctc_loss(
 
 
 def _flat(lengths: Any) -> torch.Tensor:
-    return torch.as_tensor(lengths).reshape(-1)
+    given = lengths if isinstance(lengths, torch.Tensor) else torch.as_tensor(lengths)
+    return given if given.ndim == 1 else given.reshape(-1)
 
 
 def with_pytorchs_options(
@@ -73,6 +74,7 @@ def with_pytorchs_options(
     target_lengths = _flat(target_lengths)
     if unbatched and targets.dim() == 1:
         targets = targets.unsqueeze(0)
+    sums_in_kernel = reduction == "sum" and not zero_infinity
     losses = loss.ctc_loss(
         scores.unsqueeze(1) if unbatched else scores,
         targets,
@@ -80,10 +82,12 @@ def with_pytorchs_options(
         target_lengths,
         blank=blank,
         layout="TBV",
-        reduction="none",
+        reduction="sum" if sums_in_kernel else "none",
         infeasible="inf",
         normalize=normalize,
     )
+    if sums_in_kernel:
+        return losses
     if zero_infinity:
         losses = losses.masked_fill(losses.isposinf(), 0)
     if reduction == "mean":

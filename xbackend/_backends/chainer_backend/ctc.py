@@ -29,12 +29,19 @@ class CtcLoss(chainer.FunctionNode):
         self.kernel = for_bare_array(self.objective, inputs[0])
         return (self.kernel.forward(inputs[0], self.want_gradient),)
 
+    def _check_data_type_forward(self, inputs: tuple[Array]) -> None:
+        """`loss` has checked them, and Chainer would describe their types for no one to read."""
+
     def backward(self, indexes: Any, incoming: tuple[chainer.Variable]) -> tuple[chainer.Variable]:
-        node, (logits,) = CtcGradient(self.kernel), self.get_retained_inputs()
         if chainer.config.enable_backprop:
-            return node.apply((logits, *incoming))
-        # With no graph to extend, `apply` would only add its own cost.
-        return (chainer.Variable(*node.forward((logits.array, incoming[0].array))),)
+            return CtcGradient(self.kernel).apply((*self.get_retained_inputs(), *incoming))
+        # With no graph to extend, a node would only add its own cost.
+        gradient = _gradient(self.kernel, self.inputs[0].data, incoming[0].array)
+        return (chainer.Variable._init_unchecked(gradient),)
+
+
+def _gradient(kernel: Kernel, logits: Array, incoming: Array) -> Array:
+    return kernel.backward(logits, incoming).astype(logits.dtype, copy=False)
 
 
 class CtcGradient(chainer.FunctionNode):
@@ -42,8 +49,7 @@ class CtcGradient(chainer.FunctionNode):
         self.kernel = kernel
 
     def forward(self, inputs: tuple[Array, Array]) -> tuple[Array]:
-        logits, incoming = inputs
-        return (self.kernel.backward(logits, incoming).astype(logits.dtype, copy=False),)
+        return (_gradient(self.kernel, *inputs),)
 
     def backward(self, indexes: Any, incoming: Any) -> Any:
         raise second_derivative_error()

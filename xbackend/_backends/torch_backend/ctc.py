@@ -44,35 +44,34 @@ def _check_dtype(logits: torch.Tensor) -> None:
         raise arguments.wrong_dtype(logits.dtype)
 
 
-def _is_traced() -> bool:
-    """Whether tensors may lack data of their own, so that the loss must be one opaque operator."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing() or ctc_compiled.in_transform()
+def _prepared(logits: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """The logits as a kernel takes them, and whether they may lack data of their own.
+
+    The loss must then be one opaque operator.
+    """
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing() or ctc_compiled.in_transform()
+    if logits.dtype is not torch.float32:
+        _check_dtype(logits)
+        # A gradient that is made before its scale is known would underflow in half precision.
+        if logits.dtype in _HALF and (logits.is_cpu or traced):
+            logits = logits.float()
+    return logits, traced
 
 
 def loss(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:
-    _check_dtype(logits)
-    traced = _is_traced()
-    # A gradient that is made before its scale is known would underflow in half precision.
-    if logits.dtype in _HALF and (logits.is_cpu or traced):
-        logits = logits.float()
+    logits, traced = _prepared(logits)
     if traced:
         return ctc_compiled.run(logits, call)[0]
     objective = Objective.of(logits.shape, call)
+    differentiable = logits.requires_grad and torch.is_grad_enabled()
     # The function refuses a forward-mode tangent, which would otherwise be dropped in silence.
-    if (logits.requires_grad and torch.is_grad_enabled()) or _has_tangent(logits):
-        return ctc_autograd.CtcLoss.apply(logits, objective)
+    if differentiable or unpack_dual(logits).tangent is not None:
+        return ctc_autograd.with_autograd(logits, objective)
     return ctc_autograd.forward(logits, objective, False)[0]
 
 
-def _has_tangent(logits: torch.Tensor) -> bool:
-    return unpack_dual(logits).tangent is not None
-
-
 def posteriors(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:
-    _check_dtype(logits)
-    traced, scores = _is_traced(), logits.detach()
-    if logits.dtype in _HALF and (logits.is_cpu or traced):
-        scores = scores.float()
+    scores, traced = _prepared(logits.detach())
     if traced:
         return ctc_compiled.run(scores, call)[1].to(logits.dtype)
     value, kernel = ctc_autograd.forward(scores, Objective.of(logits.shape, call), True)

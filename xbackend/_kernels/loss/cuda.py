@@ -6,7 +6,6 @@ once, and runs none of the framework's operations.
 
 import array
 import functools
-from itertools import accumulate
 from pathlib import Path
 
 from xbackend._core.protocols import Array
@@ -71,12 +70,16 @@ def _lattice_threads(longest_target: int) -> int:
 
 def _plan(problem: Problem) -> tuple[bytes, int, int]:
     """What the host sends, as `Batch` reads it; the cells of all lattices; the longest target."""
-    counts = problem.label_counts.tolist()
-    sizes = zip(problem.frame_counts.tolist(), counts, strict=True)
-    cells = accumulate([frames * (labels + 2) for frames, labels in sizes], initial=0)
-    starts = array.array("q", [0, *accumulate(counts, initial=0), *cells])
-    plan = b"".join((starts, problem.frame_counts.data, problem.labels.data))
-    return plan, starts[-1], max(counts) if counts else 0
+    label_starts, cell_starts = [0], [0]
+    labels = cells = longest = 0
+    frame_counts, label_counts = problem.frame_counts.tolist(), problem.label_counts.tolist()
+    for frames, count in zip(frame_counts, label_counts, strict=True):
+        label_starts.append(labels := labels + count)
+        cell_starts.append(cells := cells + frames * (count + 2))
+        if count > longest:
+            longest = count
+    starts = array.array("q", [0, *label_starts, *cell_starts]).tobytes()
+    return starts + problem.frame_counts.tobytes() + problem.labels.tobytes(), cells, longest
 
 
 class CudaLoss:

@@ -15,10 +15,14 @@ _QUEUED_COPY_BYTES = 64 * 1024
 Launch = tuple[str, int, int, int, int]
 
 
+def _failure(status: Any, action: str) -> Exception:
+    kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else KernelError
+    return kind(f"NVIDIA's driver gave {status.name} when asked to {action}.")
+
+
 def _checked(reply: tuple[Any, ...], action: str) -> Any:
-    if status := reply[0]:
-        kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else KernelError
-        raise kind(f"NVIDIA's driver gave {status.name} when asked to {action}.")
+    if reply[0]:
+        raise _failure(reply[0], action)
     return reply[-1]
 
 
@@ -64,26 +68,32 @@ class Module:
     ) -> None:
         """Queue a copy of `upload` to the GPU, then the launches, all with the struct `fields`."""
         driver, handle = self._driver, self._driver.CUstream(stream)
-        # The driver takes a list of pointers to the arguments. Ours follows the struct.
-        memory = array.array("q", (*fields, 0))
-        memory[-1] = memory.buffer_info()[0]
-        arguments = memory[-1] + 8 * len(fields)
-        _checked(driver.cuCtxPushCurrent(self._context), "use the GPU")
+        # The driver takes a list of pointers to the arguments. Ours comes before the struct.
+        memory = array.array("q", [0, *fields])
+        arguments = memory.buffer_info()[0]
+        memory[0] = arguments + 8
+        if status := driver.cuCtxPushCurrent(self._context)[0]:
+            raise _failure(status, "use the GPU")
         try:
-            if upload and _checked(driver.cuStreamIsCapturing(handle), "describe the stream"):
-                raise KernelError(
-                    "A CUDA graph cannot capture this call, which sends its targets from the host "
-                    "each time. Make it outside the graph."
-                )
-            for start in range(0, len(upload), _QUEUED_COPY_BYTES):
-                part = upload[start : start + _QUEUED_COPY_BYTES]
-                reply = driver.cuMemcpyHtoDAsync(destination + start, part, len(part), handle)
-                _checked(reply, "copy to the GPU")
+            if upload:
+                self._upload(upload, destination, handle)
             for name, columns, rows, threads, shared in launches:
                 kernel = self._kernels[name]
-                reply = driver.cuLaunchKernel(
+                (status,) = driver.cuLaunchKernel(
                     kernel, columns, rows, 1, threads, 1, 1, shared, handle, arguments, 0
                 )
-                _checked(reply, "launch a kernel")
+                if status:
+                    raise _failure(status, "launch a kernel")
         finally:
             driver.cuCtxPopCurrent()
+
+    def _upload(self, data: bytes, destination: int, stream: Any) -> None:
+        if _checked(self._driver.cuStreamIsCapturing(stream), "describe the stream"):
+            raise KernelError(
+                "A CUDA graph cannot capture this call, which sends its targets from the host "
+                "each time. Make it outside the graph."
+            )
+        for start in range(0, len(data), _QUEUED_COPY_BYTES):
+            part = data[start : start + _QUEUED_COPY_BYTES]
+            reply = self._driver.cuMemcpyHtoDAsync(destination + start, part, len(part), stream)
+            _checked(reply, "copy to the GPU")
