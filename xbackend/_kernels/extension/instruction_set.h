@@ -39,6 +39,7 @@ namespace {
 #include "_kernels/loss/sweep.h"
 #include "_kernels/loss/loss.h"
 #include "_kernels/alignment/viterbi.h"
+#include "_kernels/beam_search/frames.h"
 
 template <class R>
 void scale(char* frame, int classes, double factor) {
@@ -58,7 +59,8 @@ constexpr Kernels kKernels = {
     kLoss<Loss<ScaledLattice<R>, Emissions<R>>>,
     kLoss<Loss<WideLattice, WideEmissions<R>>>,
     {kAlign<R, 0>, kAlign<R, 4>, kAlign<R, Digits::kMost - 1>},
-    scale<R>};
+    scale<R>,
+    kFrameKernel<R>};
 
 }  // namespace
 

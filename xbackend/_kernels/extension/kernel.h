@@ -1,6 +1,7 @@
 // What the scheduler and the kernels of each instruction set know of each other.
 #pragma once
 
+#include "_kernels/beam_search/frame_kernel.h"
 #include "_native/cpu/digits.h"
 #include "_native/cpu/workspace.h"
 
@@ -45,6 +46,7 @@ struct Kernels {
   LossKernel fast_loss, wide_loss;
   AlignKernel align[3];
   void (*scale)(char* frame, int classes, double factor);
+  FrameKernel frame;
 };
 
 struct InstructionSet {
