@@ -98,7 +98,9 @@ class Shape:
             )
 
     def read_blank(self, blank: int) -> int:
-        index = blank if type(blank) is int and blank == 0 else whole_number("blank", blank)
+        if type(blank) is int and blank == 0:  # a default needs no check
+            return 0
+        index = whole_number("blank", blank)
         if not -self.classes <= index < self.classes:
             raise ArgumentError(
                 f"blank is {blank}, but {self}. Use 0 to {self.classes - 1}, or -1 for the last."

@@ -146,12 +146,16 @@ class Objective:
     @classmethod
     def of(cls, logits_shape: Sequence[int], call: LossArguments) -> "Objective":
         reduction, policy, normalize = call.reduction, call.infeasible, call.normalize
-        _check_options(reduction, policy, normalize)
+        # The usual options are valid at a glance, which is much quicker than the full check.
+        usual = type(reduction) is type(policy) is str and type(normalize) is bool
+        if not (usual and reduction in _REDUCTIONS and policy in _POLICIES):
+            _check_options(reduction, policy, normalize)
+            normalize = bool(normalize)
         shape = arguments.Shape.of(logits_shape, call.layout)
         problem, too_long = arguments.read_problem(
             shape, call.targets, call.input_lengths, call.target_lengths, call.blank, call.ignore_id
         )
-        problem.normalize, problem.posteriors = bool(normalize), call.posteriors
+        problem.normalize, problem.posteriors = normalize, call.posteriors
         divisor = 1
         if reduction == "batch_mean":
             divisor = shape.batch

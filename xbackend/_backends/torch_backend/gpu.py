@@ -1,6 +1,8 @@
 """The `Gpu` protocol for PyTorch: what its build can do, and its memory."""
 
 import functools
+import operator
+from typing import Any
 
 import torch
 
@@ -58,9 +60,6 @@ class TorchMemory:
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(size=shape, dtype=getattr(torch, dtype), device=self._native)
 
-    def empty_like(self, array: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(array)
-
     def from_host(self, data: HostArray, dtype: str) -> torch.Tensor:
         # Cast first: not every device has float64.
         return torch.from_numpy(data).to(getattr(torch, dtype)).to(self._native)
@@ -71,11 +70,10 @@ class TorchMemory:
     def dtype(self, array: torch.Tensor) -> str:
         return _name_of(array.dtype)
 
-    def address(self, array: torch.Tensor) -> int:
-        return array.data_ptr()
-
-    def strides(self, array: torch.Tensor) -> tuple[int, ...]:
-        return array.stride()
+    # A loss calls these a dozen times, so they have no Python of their own.
+    address: Any = staticmethod(operator.methodcaller("data_ptr"))
+    strides: Any = staticmethod(operator.methodcaller("stride"))
+    empty_like: Any = staticmethod(torch.empty_like)
 
 
 _memory_on = functools.cache(TorchMemory)

@@ -85,6 +85,8 @@ def _plan(problem: Problem) -> tuple[bytes, int, int]:
 class CudaLoss:
     """One batch's loss on a GPU, and then its gradient. It never waits for the GPU."""
 
+    __slots__ = ("_fields", "_memory", "_module", "_problem", "_sizes", "_time_major", "_workspace")
+
     def __init__(
         self, module: Module, memory: DeviceMemory, problem: Problem, time_major: bool = False
     ) -> None:
@@ -93,61 +95,67 @@ class CudaLoss:
 
     def _strided(self, values: Array) -> tuple[int, ...]:
         first, second, classes = self._memory.strides(values)
-        batch, frames = (second, first) if self._time_major else (first, second)
-        return self._memory.address(values), batch, frames, classes
+        if self._time_major:
+            return self._memory.address(values), second, first, classes
+        return self._memory.address(values), first, second, classes
 
     def forward(self, logits: Array, want_gradient: bool, divisor: int | None = None) -> Array:
         """Each utterance's loss, or with a `divisor` their sum over it."""
-        memory, problem, shape = self._memory, self._problem, logits.shape
-        batch, frames, classes = shape[self._time_major], shape[not self._time_major], shape[2]
-        if max(batch * frames, classes) > _LARGEST_COUNT:
+        memory, problem = self._memory, self._problem
+        batch, frames, classes = logits.shape
+        if self._time_major:
+            batch, frames = frames, batch
+        rows = batch * frames
+        if rows > _LARGEST_COUNT or classes > _LARGEST_COUNT:
             raise TooLargeError(
-                f"Logits of shape {tuple(shape)} have more frames or classes than a GPU's "
+                f"Logits of shape {tuple(logits.shape)} have more frames or classes than a GPU's "
                 f"grid holds ({_LARGEST_COUNT}). Split the batch."
             )
-        dtype = memory.dtype(logits)
+        real = loss_dtype(memory.dtype(logits))
         plan, cells, longest_target = _plan(problem)
         # The workspace holds the plan, then the outcomes, the frames' softmaxes and the tables.
         outcomes = -(-len(plan) // _RECORD_BYTES) * _RECORD_BYTES
         softmaxes = outcomes + _RECORD_BYTES * 2 * batch
-        tables = softmaxes + _RECORD_BYTES * batch * frames
-        size, real = tables + _RECORD_BYTES * cells * (1 + want_gradient), loss_dtype(dtype)
+        tables = softmaxes + _RECORD_BYTES * rows
+        size = tables + _RECORD_BYTES * cells * (1 + want_gradient)
         self._workspace = memory.empty((size,), "uint8")
         result = memory.empty((batch,) if divisor is None else (), real)
         start = memory.address(self._workspace)
         places = start, start + outcomes, start + softmaxes, start + tables
         modes = problem.blank, want_gradient, problem.normalize, problem.posteriors
         self._fields = *places, batch, frames, classes, *modes
-        self._sizes = batch, frames, classes, longest_target, real
+        self._sizes = batch, rows, classes, longest_target, real
         launches: list[Launch] = []
-        if batch * frames:
+        if rows:
             # The block's size orders the softmax's sum, so the rest of the batch must not set it.
-            launches.append(("ctc_frames", batch * frames, 1, _frame_threads(classes), 0))
+            launches.append(("ctc_frames", rows, 1, _frame_threads(classes), 0))
         threads = _lattice_threads(longest_target)
-        if batch and dtype != "float64":
+        if batch and real == "float32":
             launches.append(("ctc_lattice", batch, 1 + want_gradient, threads, 0))
         if batch:
             launches.append(("ctc_losses", batch, 1, max(threads, _SUM_THREADS), 0))
         output = memory.address(result), 0, divisor or 0, 0, 0, 0, 0, 0
-        fields = *self._strided(logits), *self._fields, *output
+        fields = self._strided(logits) + self._fields + output
         self._module.queue(memory.stream(), launches, fields, plan, start)
         return result
 
     def backward(self, logits: Array, incoming: Array, divisor: int = 1) -> Array:
         """The gradient of `sum(incoming * losses) / divisor`, or 0 for a divisor of 0."""
         memory = self._memory
-        batch, frames, classes, longest_target, dtype = self._sizes
-        if memory.dtype(incoming) != dtype or incoming.shape not in ((), (batch,)):
+        batch, rows, classes, longest_target, dtype = self._sizes
+        is_scalar = not incoming.ndim
+        if memory.dtype(incoming) != dtype or not (is_scalar or incoming.shape == (batch,)):
             raise KernelError(
                 f"The loss's incoming gradient is {memory.dtype(incoming)} of shape "
                 f"{tuple(incoming.shape)}. Pass a {dtype} array of the loss's shape."
             )
         result = memory.empty_like(logits)
-        if batch * frames:
+        if rows:
             tile = min(classes, _TILE_BYTES // _UNIT_BYTES)
             threads = _frame_threads(max(classes, longest_target))
-            scale = memory.address(incoming), sum(memory.strides(incoming)), divisor
+            stride = 0 if is_scalar else memory.strides(incoming)[0]
+            scale = memory.address(incoming), stride, divisor
             fields = *self._strided(logits), *self._fields, *scale, *self._strided(result), tile
-            launch = "ctc_gradient", batch * frames, 1, threads, tile * _UNIT_BYTES
+            launch = "ctc_gradient", rows, 1, threads, tile * _UNIT_BYTES
             self._module.queue(memory.stream(), [launch], fields)
         return result
