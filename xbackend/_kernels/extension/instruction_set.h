@@ -9,8 +9,10 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __x86_64__
+#ifdef XB_TARGET
 #include <immintrin.h>
+#elif defined(XB_X86)
+#include <emmintrin.h>  // SSE2 alone, which is seconds quicker to parse
 #endif
 
 #include "kernel.h"
