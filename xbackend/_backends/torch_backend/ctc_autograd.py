@@ -74,7 +74,8 @@ def _refine_log_softmax(scores: torch.Tensor) -> None:
     pending = [source.detach()]
 
     def project(gradients: tuple[torch.Tensor]) -> tuple[torch.Tensor] | None:
-        if not pending or gradients[0] is None:
+        # A pass that builds a graph would treat the detached result as a constant.
+        if not pending or gradients[0] is None or torch.is_grad_enabled():
             return None
         result = pending.pop()
         return (torch._log_softmax_backward_data(gradients[0], result, axis, result.dtype),)
