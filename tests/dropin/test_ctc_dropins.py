@@ -171,6 +171,26 @@ def test_torch_functional_is_exact_on_a_converged_model(margin, classes, axis):
 
 
 @pytest.mark.pytorch
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_torch_functional_stays_exact_past_a_copy_a_penalty_and_a_checkpoint(reentrant):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    logits, target = converged_logits(60, 30, 22)
+    logits[:, max(set(range(30)) - {0, *target})] = -np.inf
+
+    def loss(x):
+        scores = x.log_softmax(2).transpose(0, 1).clone() - 0.5
+        given = scores, torch.tensor([target]), [60], [len(target)]
+        return xb.dropin.torch_functional.ctc_loss(*given, reduction="sum")
+
+    leaf = torch.tensor(logits[None], requires_grad=True)
+    checkpoint(loss, leaf, use_reentrant=reentrant).backward()
+    assert relative_error(leaf.grad[0].numpy(), forward_backward(logits, target, 0)[1]) < 1e-5
+    assert not leaf.grad[0].numpy()[np.isinf(logits)].any()
+
+
+@pytest.mark.pytorch
 def test_torch_functional_leaves_other_uses_of_the_log_softmax_their_gradient():
     import torch
 

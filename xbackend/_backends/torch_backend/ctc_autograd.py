@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from xbackend._backends.torch_backend import gpu
+from xbackend._backends.torch_backend import ctc_log_softmax, gpu
 from xbackend._core.protocols.ctc import Threads
 from xbackend._ctc.loss import HostLoss, Kernel, Objective, for_device, second_derivative_error
 
@@ -40,47 +40,23 @@ class CtcLoss(torch.autograd.Function):
     def forward(ctx: Any, logits: torch.Tensor, objective: Objective) -> torch.Tensor:
         value, ctx.kernel = forward(logits, objective, True)
         ctx.save_for_backward(logits)
-        ctx.normalize = objective.problem.normalize
         return value
 
     @staticmethod
     def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor, None]:
         (logits,) = ctx.saved_tensors
-        if not ctx.normalize:
-            _refine_log_softmax(logits)
         return final(backward(ctx.kernel, logits, incoming), logits, incoming), None
 
 
 # What `CtcLoss.apply` comes to outside `torch.func`. Finding that out is a tenth of a small call.
-_apply = super(torch.autograd.Function, CtcLoss).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, CtcLoss).apply
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
 
 def with_autograd(logits: torch.Tensor, objective: Objective) -> torch.Tensor:
+    if not objective.problem.normalize:
+        ctc_log_softmax.correct_rounding(logits)
     return _apply(_unwrap_if_dead(logits), objective)
-
-
-def _refine_log_softmax(scores: torch.Tensor) -> None:
-    """If the scores come from a `log_softmax`, have its backward pass run twice, this one time.
-
-    For a confident frame's best class, that pass subtracts two numbers near 1, and the rounding can
-    exceed the whole gradient. The pass is a projection, so repeating it changes only that rounding.
-    """
-    source = scores if scores._base is None else scores._base
-    node: Any = source.grad_fn
-    if node is None or node.name() != "LogSoftmaxBackward0":
-        return
-    axis = (node._saved_dim + 2**63) % 2**64 - 2**63  # PyTorch reports -1 as 2**64 - 1
-    pending = [source.detach()]
-
-    def project(gradients: tuple[torch.Tensor]) -> tuple[torch.Tensor] | None:
-        # A pass that builds a graph would treat the detached result as a constant.
-        if not pending or gradients[0] is None or torch.is_grad_enabled():
-            return None
-        result = pending.pop()
-        return (torch._log_softmax_backward_data(gradients[0], result, axis, result.dtype),)
-
-    node.register_prehook(project)
 
 
 class CtcGradient(torch.autograd.Function):

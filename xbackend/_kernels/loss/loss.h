@@ -136,7 +136,9 @@ class Loss {
     has_paths_ = true;
     const double loss = ahead.offset + behind.offset - log_total;
     // A frame's gradient is about as large as its loss, so a small loss needs small posteriors.
-    const double least = larger(smaller(__builtin_fabs(loss) / utterance_.frames, 1.0), 0x1p-22);
+    // Scores that are taken as they are may have any offset, so their loss does not tell.
+    const double each = utterance_.normalize ? loss / utterance_.frames : 0;
+    const double least = larger(smaller(each, 1.0), 0x1p-22);
     for (auto& half : halves_) half.lattice.least = R(least * (N::kSingle ? 0x1p-32 : 0x1p-68));
     return loss > 0 || !utterance_.normalize ? loss : 0;
   }
