@@ -63,7 +63,7 @@ class _OptimizerPlan:
         self._saved, self._live, self._weights = saved, live, weights
         self._backend, self._crosses = weights.backend, weights.translation.crosses
         self._check_algorithm()
-        self._saved_options, self._live_options = map(options_by_name, (saved, self._live))
+        self._saved_options, self._live_options = map(options_by_name, (saved, live))
         # The optimizer knows a tied parameter by one name, and the model may ask by another.
         source, keys = weights.source, weights.keys
         self._owners = {source.tensors.get(name, name): key for name, key in keys.items()}
@@ -150,9 +150,8 @@ class _OptimizerPlan:
         if not self._crosses and not is_moment:
             kept = capture.live_tree(first, self._backend)
             return lambda parameter: kept
-        moment = np.require(
-            transform.build(*(value.read() for value in values)), requirements=["C", "W"]
-        )
+        parts = (value.read_for(self._backend) for value in values)
+        moment = np.require(transform.build(*parts), requirements=["C", "W"])
         if not self._crosses and not first.native:
             return lambda parameter: moment.astype(self._dtype(parameter), copy=False)
         arrays = registry.for_arrays(self._backend).arrays
