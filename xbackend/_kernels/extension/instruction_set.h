@@ -42,6 +42,9 @@ namespace {
 #include "_kernels/loss/loss.h"
 #include "_kernels/alignment/viterbi.h"
 #include "_kernels/beam_search/frames.h"
+#include "_kernels/prefix_scoring/tiles.h"
+#include "_kernels/prefix_scoring/recursion.h"
+#include "_kernels/prefix_scoring/sums.h"
 
 template <class R>
 void scale(char* frame, int classes, double factor) {
@@ -62,7 +65,8 @@ constexpr Kernels kKernels = {
     kLoss<Loss<WideLattice, WideEmissions<R>>>,
     {kAlign<R, 0>, kAlign<R, 4>, kAlign<R, Digits::kMost - 1>},
     scale<R>,
-    kFrameKernel<R>};
+    kFrameKernel<R>,
+    kPrefixKernel<R>};
 
 }  // namespace
 
