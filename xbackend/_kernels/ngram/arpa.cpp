@@ -133,8 +133,9 @@ void ArpaReader::feed(string_view text) {
 }
 
 Model ArpaReader::finish() {
-  // Half an n-gram would get an error that hides the cause.
-  if (part_ != Part::kNgrams || trim(unfinished_line_) == kEndMark) read_line(unfinished_line_);
+  // Any other last line without its end is half a line, whose own error would hide the cause.
+  const string_view last = trim(unfinished_line_);
+  if (last == kEndMark || last == kDataMark) read_line(last);
   if (part_ == Part::kPreamble) {
     throw BadModel{"the file ends without a line \\data\\, so it is not an ARPA file"};
   }
@@ -256,7 +257,8 @@ bool ArpaReader::add_longer_ngram(const string_view* spellings, Weights weights)
   for (int i = std::max(first_change, 1); i < length_ - 1; ++i) {
     last_prefixes_[i] = builder_->context_node(last_prefixes_[i - 1], last_words_[i], i + 1);
   }
-  return builder_->add_ngram(last_prefixes_[length_ - 2], last_words_[length_ - 1], length_, weights);
+  const State context = last_prefixes_[length_ - 2];
+  return builder_->add_ngram(context, last_words_[length_ - 1], length_, weights);
 }
 
 }  // namespace xb::ngram
