@@ -52,13 +52,16 @@ size_t count_shared(const Batch& batch, const Schedule& schedule) {
   return shared;
 }
 
-// The digits for the logits of the blank and the labels.
+// The digits for the logits of the blank and the labels, and for all that a gap may score.
 template <class R>
 Digits choose_digits(const Utterance& utterance, int precision) {
   DigitSurvey survey;
+  survey.see(utterance.gap_penalty);
+  if (!survey.saw_only_small()) precision = 53;  // The penalty is a double.
   for (int t = 0; t < utterance.frames; ++t) {
     const R* const row = reinterpret_cast<const R*>(utterance.logits + t * utterance.logits_stride);
     survey.see(row[utterance.blank]);
+    if (utterance.gaps) survey.see(*std::max_element(row, row + utterance.classes));
     if (utterance.classes < utterance.label_count) {  // then all of them are quicker to read
       for (int v = 0; v < utterance.classes; ++v) survey.see(row[v]);
     } else {

@@ -18,6 +18,10 @@ struct Utterance {
   bool normalize;        // whether the logits go through a softmax
   bool with_softmax;     // whether the gradient is softmax - posteriors, or only -posteriors
   const Digits* digits;  // null for the fast kernels
+  // For an alignment with gaps, which viterbi.h defines; else null.
+  const uint8_t* gaps;  // whether each of the label_count + 1 blanks is a gap
+  uint8_t* left_out;    // receives, for each frame, whether a gap took it as speech
+  double gap_penalty;
 };
 
 // What a fast kernel returns for an utterance that has NaN or no alignment, or that is beyond its

@@ -30,6 +30,8 @@ class DigitSurvey {
     if (std::fabs(x) >= 0x1p18 && std::isfinite(x)) exponents_.set(std::ilogb(x));
   }
 
+  bool saw_only_small() const { return exponents_.none(); }
+
   // For sums of `terms` numbers of `precision` bits, which may be twice as large as those seen.
   Digits choose(int terms, int precision) const {
     const int width = 49 - std::ilogb(std::max(terms, 1));
