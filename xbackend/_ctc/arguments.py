@@ -225,9 +225,8 @@ def _read_targets(
 
 
 def _bad_label(
-    shape: Shape, labels: HostArray, counts: Int32Array, blank: int, ignore_id: int
+    shape: Shape, labels: HostArray, index: int, counts: Int32Array, blank: int, ignore_id: int
 ) -> ArgumentError:
-    index = int(((labels < 0) | (labels >= shape.classes) | (labels == blank)).argmax())
     utterance = int(np.searchsorted(np.cumsum(counts), index, side="right"))
     label, position = labels[index], index - counts[:utterance].sum()
     if label == blank:
@@ -279,9 +278,18 @@ def _on_host(objects: list[Any]) -> list[Any]:
 
 
 def read_problem(
-    shape: Shape, targets: Any, input_lengths: Any, target_lengths: Any, blank: int, ignore_id: int
+    shape: Shape,
+    targets: Any,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int,
+    ignore_id: int,
+    wildcard: int | None = None,
 ) -> tuple[Problem, list[InfeasibleTarget]]:
-    """The checked problem, and the utterances whose targets do not fit. No kernel takes those."""
+    """The checked problem, and the utterances whose targets do not fit. No kernel takes those.
+
+    A `wildcard` passes as a label, and the caller must take it out before any kernel runs.
+    """
     blank = shape.read_blank(blank)
     if type(ignore_id) is not int or ignore_id != -1:  # a default needs no check
         ignore_id = whole_number("ignore_id", ignore_id)
@@ -301,6 +309,10 @@ def read_problem(
     labels, counts = _read_targets(shape, targets, target_lengths, ignore_id)
     frame_counts, label_counts = shape.read_frame_counts(input_lengths), counts.astype(np.int32)
     if labels.size and (labels.min() < 0 or labels.max() >= shape.classes or blank in labels):
-        raise _bad_label(shape, labels, label_counts, blank, ignore_id)
+        bad = (labels < 0) | (labels >= shape.classes) | (labels == blank)
+        if wildcard is not None:
+            bad &= labels != wildcard
+        if bad.any():
+            raise _bad_label(shape, labels, int(bad.argmax()), label_counts, blank, ignore_id)
     problem = Problem(frame_counts, label_counts, labels.astype(np.int32), blank)
     return problem, find_infeasible(problem)
