@@ -81,7 +81,7 @@ def test_refuses_what_has_no_alignment(kernel):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_masks_of_several_sizes_on_needed_labels_need_no_numpy(build, monkeypatch, dtype):
-    monkeypatch.delattr(cpu, "NumpyLattice")
+    monkeypatch.delattr(cpu, "_NumpyViterbi")
     target, logits = random_targets(1, 100, 12)[0], random_logits(600, 12, dtype=dtype)
     logits[:, 1:4] = -100
     expected = align_one(logits, target).path

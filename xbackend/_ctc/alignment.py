@@ -1,16 +1,19 @@
 """Forced alignment."""
 
+import dataclasses
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from xbackend._core.arguments import whole_number
 from xbackend._core.host import to_numpy
 from xbackend._core.protocols import Array, HostArray
 from xbackend._ctc import arguments, feasibility
 from xbackend._ctc.decoding import check_peaks
 from xbackend._kernels.alignment import cpu
-from xbackend._kernels.problem import widened
+from xbackend._kernels.problem import Problem, widened
 from xbackend.errors import ArgumentError
 
 
@@ -19,10 +22,10 @@ class Span:
     """The frames that an alignment gives to one label of its target.
 
     Attributes:
-        label: The label's class.
+        label: The label's class, or the wildcard's id.
         start: Its first frame.
-        end: The frame after its last.
-        confidence: The label's mean probability over those frames.
+        end: The frame after its last. A wildcard that matches nothing ends where it starts.
+        confidence: The label's mean probability over those frames; 0 for a wildcard.
 
     Example:
         >>> import numpy as np
@@ -43,9 +46,10 @@ class Alignment:
     """The most probable way to spell a target over an utterance's frames.
 
     Attributes:
-        path: A class for each frame, blanks included.
-        spans: A `Span` for each label of the target, in order.
-        score: The path's log-probability.
+        path: A class for each frame, blanks included. A wildcard's frames hold its id.
+        spans: A `Span` for each label and wildcard of the target, in order.
+        score: The path's log-probability. A frame of speech that the target leaves out counts as
+            its likeliest class, less `wildcard_penalty`.
 
     Example:
         >>> import numpy as np
@@ -60,7 +64,55 @@ class Alignment:
     score: float
 
 
-def _alignment(target: HostArray, blank: int, states: HostArray, scores: HostArray) -> Alignment:
+def _read_wildcard(wildcard: Any, blank: int, padding: int | None) -> int:
+    wildcard = whole_number("wildcard", wildcard)
+    if wildcard in (blank, padding):
+        fault = "the blank" if wildcard == blank else "ignore_id, which pads the targets"
+    elif abs(wildcard) >= 2**31:
+        fault = "too large for 32 bits"
+    else:
+        return wildcard
+    raise ArgumentError(
+        f"wildcard is {wildcard}, and that is {fault}. Use an id that the targets do not need, "
+        "such as the number of classes."
+    )
+
+
+def _read_penalty(penalty: Any) -> float:
+    if isinstance(penalty, bool) or not isinstance(penalty, Real) or not float(penalty) >= 0:
+        raise ArgumentError(
+            f"wildcard_penalty is {penalty!r}. Pass a number, 0 or more: it is subtracted from the "
+            "log-probability of each frame of speech that the target leaves out."
+        )
+    return float(penalty)
+
+
+def _take_out(wildcard: int | None, given: Problem) -> tuple[Problem, list[list[int]]]:
+    """The problem without its wildcards, and for each of those the labels before it."""
+    if wildcard is None:
+        return given, [[]] * len(given.label_counts)
+    positions = [(target == wildcard).nonzero()[0].tolist() for target in given.targets()]
+    problem = dataclasses.replace(
+        given,
+        label_counts=given.label_counts - np.array(list(map(len, positions)), np.int32),
+        labels=given.labels[given.labels != wildcard],
+    )
+    return problem, [[at - earlier for earlier, at in enumerate(row)] for row in positions]
+
+
+def _gap_flags(problem: Problem, wildcards: list[list[int]], free_ends: bool) -> HostArray:
+    """A wildcard makes a gap of the blank between its neighbours."""
+    gaps, first = [], 0
+    for count, places in zip(problem.label_counts.tolist(), wildcards, strict=True):
+        gaps += [first + place for place in ([0, *places, count] if free_ends else places)]
+        first += count + 1
+    flags = np.zeros(first, bool)
+    flags[gaps] = True
+    return flags
+
+
+def _alignment(target: HostArray, blank: int, path: cpu.Paths) -> Alignment:
+    states, scores = path.states, path.scores
     classes = np.full(2 * len(target) + 1, blank)
     classes[1::2] = target
     label_states = np.arange(1, len(classes), 2)
@@ -68,6 +120,23 @@ def _alignment(target: HostArray, blank: int, states: HostArray, scores: HostArr
     confidences = np.bincount(states, np.exp(scores), len(classes))[1::2] / (ends - starts)
     spans = map(Span, target.tolist(), starts.tolist(), ends.tolist(), confidences.tolist())
     return Alignment(classes[states].tolist(), list(spans), sum(scores.tolist(), 0.0))
+
+
+def _put_back(wildcard: int, places: list[int], plain: Alignment, left_out: HostArray) -> Alignment:
+    """A wildcard spans the speech in its gap. Of several in a row, the first takes all of it."""
+    path, labels, is_speech = plain.path.copy(), plain.spans, left_out.tobytes()
+    spans: list[Span] = []
+    done = 0
+    for place in places:
+        spans += labels[done:place]
+        done = place
+        start = end = spans[-1].end if spans else 0
+        gap = start, labels[place].start if place < len(labels) else len(path)
+        if (first := is_speech.find(True, *gap)) >= 0:
+            start, end = first, is_speech.rfind(True, *gap) + 1
+            path[start:end] = [wildcard] * (end - start)
+        spans.append(Span(wildcard, start, end, 0.0))
+    return Alignment(path, spans + labels[done:], plain.score)
 
 
 def ctc_align(
@@ -79,6 +148,9 @@ def ctc_align(
     blank: int = 0,
     layout: arguments.Layout = "BTV",
     ignore_id: int = -1,
+    free_ends: bool = False,
+    wildcard: int | None = None,
+    wildcard_penalty: float = 1.0,
 ) -> list[Alignment]:
     """Return the most probable alignment of each target, found exactly and on the CPU.
 
@@ -90,6 +162,10 @@ def ctc_align(
         blank: The blank's class. A negative one counts from the end.
         layout: The logits' axes: B utterances, T frames and V classes.
         ignore_id: The value that pads `targets`.
+        free_ends: Whether there may be speech before and after what the target spells.
+        wildcard: An id, such as V, that stands in a target for any stretch of frames, or none.
+        wildcard_penalty: What each frame of speech costs, in nats, that a wildcard or a free end
+            takes. Silence costs nothing.
 
     Returns:
         An `Alignment` for each utterance. A target that has none is a `ValueError`.
@@ -99,26 +175,40 @@ def ctc_align(
         >>> import xbackend as xb
         >>> xb.ctc_align(np.eye(3)[[[1, 1, 0, 2]]], [[1, 2]])[0].path
         [1, 1, 0, 2]
+        >>> logits = 9 * np.eye(4)[[[3, 1, 0, 3, 0, 3, 2]]]
+        >>> xb.ctc_align(logits, [[1, 4, 2]], wildcard=4, free_ends=True)[0].path
+        [0, 1, 0, 4, 4, 4, 2]
     """
     backend = arguments.backend_for(logits)
     shape = arguments.Shape.of(logits.shape, layout)
+    penalty = _read_penalty(wildcard_penalty)
+    if wildcard is not None:
+        padding = ignore_id if target_lengths is None else None
+        wildcard = _read_wildcard(wildcard, shape.read_blank(blank), padding)
     problem, too_long = arguments.read_problem(
-        shape, targets, input_lengths, target_lengths, blank, ignore_id
+        shape, targets, input_lengths, target_lengths, blank, ignore_id, wildcard
     )
-    if too_long:
+    problem, wildcards = _take_out(wildcard, problem)
+    if too_long := too_long and feasibility.find_infeasible(problem):  # Wildcards need no frame.
         raise feasibility.refusal(too_long)
+    has_gaps = free_ends or any(wildcards)
+    gaps = cpu.Gaps(_gap_flags(problem, wildcards, free_ends), penalty) if has_gaps else None
     fetched = to_numpy(logits)
     arguments.check_dtype(fetched.dtype)
     host = arguments.batch_major(widened(fetched), layout)
-    states, scores = cpu.best_paths(host, problem, backend.threads())
+    paths = cpu.best_paths(host, problem, gaps, backend.threads())
     alignments = []
     for utterance, target in enumerate(problem.targets()):
-        real = utterance, slice(problem.frame_counts[utterance])
-        if -1 in states[real][:1]:
-            check_peaks(utterance, host[real].max(axis=1))
+        frames = problem.frame_counts[utterance]
+        path = paths.of(utterance, frames)
+        if -1 in path.states[:1]:
+            check_peaks(utterance, host[utterance, :frames].max(axis=1))
             raise ArgumentError(
                 f"The target of utterance {utterance} has no alignment: every path crosses a logit "
                 "of -inf. Unmask the target's labels and the blank."
             )
-        alignments.append(_alignment(target, problem.blank, states[real], scores[real]))
+        alignment = _alignment(target, problem.blank, path)
+        if wildcard is not None and wildcards[utterance]:
+            alignment = _put_back(wildcard, wildcards[utterance], alignment, path.left_out)
+        alignments.append(alignment)
     return alignments

@@ -1,5 +1,7 @@
 """The best paths of NumPy arrays indexed (B, T, V): by the C++ kernel, or without it by NumPy."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from xbackend._core.protocols import HostArray
@@ -9,39 +11,72 @@ from xbackend._kernels.problem import Problem, run_native
 from xbackend._native import memory
 
 
-def best_paths(
-    logits: HostArray, problem: Problem, threads: Threads
-) -> tuple[HostArray, HostArray]:
-    """The lattice state and its log-probability on each frame of each best path: both (B, T).
+class Gaps(NamedTuple):
+    """The blanks that also take speech which the target leaves out. viterbi.h has the rule."""
 
-    State 2i + 1 is label i, and the even states are blanks. With no path, the states are -1.
-    """
-    states = memory.allocate(logits.shape[:2], np.dtype(np.int32))
-    scores = memory.allocate(logits.shape[:2], np.dtype(np.float64))
-    losses = np.empty(len(logits))
-    if not run_native("align", threads, logits, problem, losses, states, scores):
-        for b, target in enumerate(problem.targets()):
-            real = b, slice(problem.frame_counts[b])
-            _in_numpy(logits[real], target, problem.blank, states[real], scores[real])
-    return states, scores
+    flags: HostArray  # a bool for each of a target's L + 1 blanks, with the targets end to end
+    penalty: float
 
 
-def _in_numpy(
-    logits: HostArray, target: HostArray, blank: int, states: HostArray, scores: HostArray
-) -> None:
-    """Fill in the best path. Where there is none, `states` gets -1."""
-    with np.errstate(all="ignore"):
-        lattice = NumpyLattice(logits, target, blank)
-        if not lattice.has_nan:
-            lattice.solve(best_only=True)
-        if lattice.has_nan or not lattice.possible:
-            states[...] = -1
+class Paths(NamedTuple):
+    """Arrays over frames: (B, T), or (T,) for one utterance."""
+
+    states: HostArray  # 2i + 1 is label i, and the even ones are blanks; -1 if there is no path
+    scores: HostArray  # log-probabilities, less the penalty where `left_out`
+    left_out: HostArray  # whether a gap took the frame as speech
+
+    def of(self, utterance: int, frames: int) -> "Paths":
+        real = utterance, slice(frames)
+        return Paths(self.states[real], self.scores[real], self.left_out[real])
+
+
+def best_paths(logits: HostArray, problem: Problem, gaps: Gaps | None, threads: Threads) -> Paths:
+    paths = Paths(
+        memory.allocate(logits.shape[:2], np.dtype(np.int32)),
+        memory.allocate(logits.shape[:2], np.dtype(np.float64)),
+        np.zeros(logits.shape[:2], bool),
+    )
+    rest = np.empty(len(logits)), paths.states, paths.scores
+    if run_native(
+        "align", threads, logits, problem, *rest, *(*gaps, paths.left_out) if gaps else ()
+    ):
+        return paths
+    first = 0
+    for b, target in enumerate(problem.targets()):
+        frames, blanks = problem.frame_counts[b], slice(first, first + len(target) + 1)
+        own = Gaps(gaps.flags[blanks], gaps.penalty) if gaps else Gaps(np.zeros(0, bool), 0.0)
+        with np.errstate(all="ignore"):
+            _NumpyViterbi(logits[b, :frames], target, problem.blank, own).fill(paths.of(b, frames))
+        first = blanks.stop
+    return paths
+
+
+class _NumpyViterbi(NumpyLattice):
+    def __init__(self, logits: HostArray, target: HostArray, blank: int, gaps: Gaps) -> None:
+        super().__init__(logits, target, blank)
+        self.gap_states, self.penalty = 2 * np.flatnonzero(gaps.flags), gaps.penalty
+        self.is_speech = self.peaks - logits[:, blank] > gaps.penalty
+
+    def emissions(self, frame: int) -> HostArray:
+        scores = super().emissions(frame)
+        if len(self.gap_states) and self.is_speech[frame]:
+            costs = self.numbers.encode(np.array([self.log_totals[frame], self.penalty]))
+            scores[self.gap_states] = -costs[0] - costs[1]
+        return scores
+
+    def fill(self, path: Paths) -> None:
+        if not self.has_nan:
+            self.solve(best_only=True)
+        if self.has_nan or not self.possible:
+            path.states[...] = -1
             return
-        state, reach = len(lattice.classes) - 1, 1
-        for frame, forward in lattice.backwards():
+        state, reach = len(self.classes) - 1, 1
+        for frame, forward in self.backwards():
             # Of equally good states, the latest, as in the native kernel.
             state = max(range(state, max(0, state - reach) - 1, -1), key=forward.__getitem__)
-            reach = 2 if state >= 2 and lattice.may_skip[state - 2] else 1
-            states[frame] = state
-        chosen = logits[np.arange(len(logits)), lattice.classes[states]]
-        scores[...] = chosen - lattice.peaks - lattice.log_totals
+            reach = 2 if state >= 2 and self.may_skip[state - 2] else 1
+            path.states[frame] = state
+        path.left_out[...] = self.is_speech & np.isin(path.states, self.gap_states)
+        chosen = self.logits[np.arange(len(self.logits)), self.classes[path.states]]
+        below_peak = np.where(path.left_out, -self.penalty, chosen - self.peaks)
+        path.scores[...] = below_peak - self.log_totals

@@ -3,6 +3,10 @@
 //   blank'[i] = x(blank)   + max(blank[i], label[i-1])
 //   label'[i] = x(label i) + max(label[i], blank[i], label[i-1] unless label i repeats it)
 //
+// A blank may be a gap, which also takes speech that the target leaves out. In place of x(blank) it
+// scores max(x(blank), max(x) - penalty). So gaps add no states, and silence costs the same in a
+// gap as outside one, which leaves a path no reason to stretch its labels over a pause.
+//
 // The scores are saved once per segment of frames. The way back recomputes each segment, and only
 // for the slots from which the path can have come, so memory grows with L * sqrt(T), not L * T.
 
@@ -42,11 +46,12 @@ class Viterbi {
     // A segment doubles while that saves more memory in `saved_` than it costs in `history_`.
     while (2 * segment_ * window(2 * segment_) < frames / segment_ * vectors) segment_ *= 2;
     log_totals_ = arena.take<double>(frames);
-    peaks_ = arena.take<R>(kWide ? frames : 0);
+    peaks_ = arena.take<R>(kWide || utterance.gaps ? frames : 0);
     classes_ = arena.take<int32_t>(vectors * W);
     distinct_ = arena.take<int32_t>(vectors * W);
     table_ = arena.take<Real>(utterance.classes);
     skip_costs_ = arena.take<Real>(vectors);
+    gaps_ = arena.take<N::Int>(utterance.gaps ? vectors : 0);
     slots_ = arena.take<Slots>(vectors);
     saved_ = arena.take<Slots>(divide_up(utterance.frames, segment_) * vectors);
     history_ = arena.take<Slots>(segment_ * window(segment_));
@@ -66,10 +71,13 @@ class Viterbi {
                              kWide ? peaks_[t] : shift).total;
       if (total != total) return false;
       log_totals_[t] = __builtin_log(total) + shift * Exponential<double>::kLn2;
+      if (!kWide && utterance_.gaps) peaks_[t] = RowSoftmax<R>::peak(logits(t), utterance_.classes);
     }
     for (int i = 0; i < vectors_ * W; ++i) {
       classes_[i] = i < utterance_.label_count ? utterance_.labels[i] : utterance_.blank;
       skip_costs_[i / W][i % W] = i > 0 && classes_[i] == classes_[i - 1] ? kNever : 0;
+      if (!utterance_.gaps) continue;
+      gaps_[i / W][i % W] = i <= utterance_.label_count && utterance_.gaps[i] ? -1 : 0;
     }
     for (int i = 0; i < vectors_ * W; ++i) table_[classes_[i]] = Real{};
     for (int i = 0; i < vectors_ * W; ++i) {
@@ -91,6 +99,17 @@ class Viterbi {
     return Score::select(possible, score, Score::of(kNever));
   }
 
+  // Whether a gap does better on this frame with the likeliest class than with the blank.
+  bool is_speech(int frame) const {
+    return double(peaks_[frame]) - logits(frame)[utterance_.blank] > utterance_.gap_penalty;
+  }
+
+  Score gap_score(int frame) const {
+    const bool speech = is_speech(frame);
+    return score_of(N::all(speech ? peaks_[frame] : logits(frame)[utterance_.blank])) +
+           score_of(N::all(speech ? -utterance_.gap_penalty : 0));
+  }
+
   // Takes kFrames frames, 1 or W, in one pass over the slots. Every path takes each frame once, so
   // the logits need no normalising to be compared.
   template <int kFrames>
@@ -106,12 +125,20 @@ class Viterbi {
     Slots* const slots = slots_;
     const Real* const skip_costs = skip_costs_;
     const int32_t* const classes = classes_;
-    Score blanks[kFrames], before[kFrames];
+    const N::Int* const gaps = utterance_.gaps ? gaps_ : nullptr;
+    Score blanks[kFrames], in_gaps[kFrames], mixed[kFrames], before[kFrames];
+    for (int f = 0; gaps && f < kFrames; ++f) in_gaps[f] = gap_score(frame + f);
     XB_UNROLL for (int f = 0; f < kFrames; ++f) {
       blanks[f] = score_of(N::all(logits(frame + f)[utterance_.blank]));
       before[f] = range.first ? slots[range.first - 1].label : Score::of(kNever);
     }
     for (ptrdiff_t k = range.first; k < range.end; ++k) {
+      const Score* between_labels = blanks;
+      if (gaps && N::any(gaps[k])) {
+        XB_UNROLL for (int f = 0; f < kFrames; ++f)
+          mixed[f] = Score::select(gaps[k], in_gaps[f], blanks[f]);
+        between_labels = mixed;
+      }
       Real labels[kFrames] = {};
       XB_UNROLL for (int i = 0; i < W; ++i) {
         if constexpr (kFrames == 1) labels[0][i] = row[classes[k * W + i]];
@@ -124,7 +151,7 @@ class Viterbi {
         Score skipping = previous;
         skipping.digits[0] += skip_costs[k];
         before[f] = now.label;
-        now = {Score::max(now.blank, previous) + blanks[f],
+        now = {Score::max(now.blank, previous) + between_labels[f],
                Score::max(Score::max(now.label, now.blank), skipping) + score_of(labels[f])};
       }
       slots[k] = now;
@@ -146,6 +173,17 @@ class Viterbi {
       if (score(slots, first, other).lead_over(score(slots, first, best))[0] > 0) best = other;
     }
     return best;
+  }
+
+  // The log-probability of the path's state on a frame. It notes whether the frame is left out.
+  double take_frame(int frame, int state) const {
+    const bool left_out =
+        utterance_.gaps && state % 2 == 0 && utterance_.gaps[state / 2] && is_speech(frame);
+    if (utterance_.gaps) utterance_.left_out[frame] = left_out;
+    const int v = state % 2 ? classes_[state / 2] : utterance_.blank;
+    const double logit =
+        double(left_out ? peaks_[frame] : logits(frame)[v]) - (kWide ? peaks_[frame] : 0);
+    return smaller(0.0, logit - log_totals_[frame]) - (left_out ? utterance_.gap_penalty : 0);
   }
 
   double align(int32_t* states, double* log_probabilities) {
@@ -174,10 +212,9 @@ class Viterbi {
         advance<1>(t, range);
       }
       for (; end > start; --end) {
-        const int t = end - 1, v = state % 2 ? classes_[state / 2] : utterance_.blank;
+        const int t = end - 1;
         states[t] = state;
-        const double logit = double(logits(t)[v]) - (kWide ? peaks_[t] : 0);
-        total -= log_probabilities[t] = smaller(0.0, logit - log_totals_[t]);
+        total -= log_probabilities[t] = take_frame(t, state);
         state = predecessor(history_ + (t - start) * width, range.first, state);
       }
     }
@@ -191,5 +228,6 @@ class Viterbi {
   int32_t *classes_, *distinct_;
   Real* table_;  // by class, the logits of a chunk's frames
   Real* skip_costs_;
+  N::Int* gaps_;  // a mask of the blanks that are gaps
   Slots *slots_, *saved_, *history_;
 };
