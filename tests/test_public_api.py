@@ -26,7 +26,8 @@ SIGNATURES = {
     "normalize=True",
     "ctc_posteriors": f"{CTC_INPUTS}, ignore_id=-1, normalize=True",
     "ctc_greedy_decode": "logits, input_lengths=None, *, blank=0, layout='BTV'",
-    "ctc_align": f"{CTC_INPUTS}, ignore_id=-1",
+    "ctc_align": f"{CTC_INPUTS}, ignore_id=-1, free_ends=False, wildcard=None, "
+    "wildcard_penalty=1.0",
     "unwrap": "model",
     "named_parameters": "model",
     "get_state": "model",

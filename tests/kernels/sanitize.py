@@ -15,6 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 TESTS = ["test_loss_on_cpu.py", "test_alignment.py", "test_extension.py"]
+TESTS += ["test_alignment_with_gaps.py", "test_ngram.py"]
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = [
     *("-std=c++17", "-O1", "-g1", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"),
