@@ -1,11 +1,13 @@
 """Print the time of each word of a transcript in a recording, and draw the alignment.
 
-The acoustic model is any CTC model with character labels that transformers can load.
+Write * in the transcript for speech that it leaves out; before its first word and after its last,
+that goes without saying. The acoustic model is any CTC model with character labels that
+transformers can load.
 """
 
 import argparse
-import itertools
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +18,17 @@ import soundfile
 import torch
 from matplotlib.figure import Figure
 from scipy.signal import resample_poly
+from tqdm import tqdm
 from transformers import AutoModelForCTC, AutoProcessor
 
 import xbackend as xb
+
+LEFT_OUT = "*"
+WILDCARD = -2  # No class has this id.
+# Attention costs the square of its input's length, so the model hears one piece at a time, with
+# some context on each side whose frames are dropped.
+PIECE_SECONDS, CONTEXT_SECONDS = 15, 2
+MOST_WORDS_NAMED = 150  # More would overlap in the picture.
 
 
 @dataclass(frozen=True)
@@ -52,40 +62,80 @@ def spell(word: str, vocabulary: dict[str, int]) -> list[int]:
     return labels
 
 
-def align(samples: np.ndarray, transcript: str, model: Any, processor: Any) -> list[Word]:
-    tokenizer, rate = processor.tokenizer, processor.feature_extractor.sampling_rate
+def run_in_pieces(samples: np.ndarray, model: Any, processor: Any) -> tuple[np.ndarray, float]:
+    """The whole recording's (T, V) logits, and the seconds from one frame to the next."""
+    rate = processor.feature_extractor.sampling_rate
+
+    @torch.no_grad()
+    def run(piece: np.ndarray) -> np.ndarray:
+        return model(**processor(piece, sampling_rate=rate, return_tensors="pt")).logits[0].numpy()
+
+    # Models state their frame rate in different ways, so count what two more seconds add.
+    few, more = (len(run(np.zeros(length, np.float32))) for length in (rate // 2, rate * 5 // 2))
+    hop = round(2 * rate / (more - few))
+    frames, context = PIECE_SECONDS * rate // hop, CONTEXT_SECONDS * rate // hop
+    kept = []
+    for first in tqdm(range(0, len(samples) // hop, frames), unit="piece", delay=2):
+        start = max(0, first - context)
+        logits = run(samples[start * hop : (first + frames + context) * hop])
+        kept.append(logits[first - start :][:frames])
+    return np.concatenate(kept), hop / rate
+
+
+def spell_transcript(transcript: str, tokenizer: Any) -> list[tuple[str, list[int]]]:
+    """Each word or *, with its labels."""
     vocabulary = tokenizer.get_vocab()
-    gap = vocabulary.pop(tokenizer.word_delimiter_token)
-    spelt = [(word, labels) for word in transcript.split() if (labels := spell(word, vocabulary))]
-    if not spelt:
-        raise ValueError("The transcript has no words. Pass what is said, in quotes.")
-    if len(samples) < rate / 10:
-        raise ValueError("The recording is shorter than 0.1 s. Pass the whole of it.")
-    target = [label for _, labels in spelt for label in (*labels, gap)][:-1]
-    with torch.no_grad():
-        logits = model(**processor(samples, sampling_rate=rate, return_tensors="pt")).logits
-    (alignment,) = xb.ctc_align(logits, [target], blank=tokenizer.pad_token_id)
-    seconds = len(samples) / rate / logits.shape[1]
-    runs = itertools.groupby(alignment.spans, lambda span: span.label == gap)
-    spans_of_words = [list(spans) for is_gap, spans in runs if not is_gap]
-    return [
-        Word(
-            text,
-            spans[0].start * seconds,
-            spans[-1].end * seconds,
-            float(np.mean([span.confidence for span in spans])),
-        )
-        for (text, _), spans in zip(spelt, spans_of_words, strict=True)
+    del vocabulary[tokenizer.word_delimiter_token]
+    spelt = [
+        (word, labels)
+        for word in re.findall(r"\*|[^\s*]+", transcript)
+        if (labels := [WILDCARD] if word == LEFT_OUT else spell(word, vocabulary))
     ]
+    if all(word == LEFT_OUT for word, _ in spelt):
+        raise ValueError("The transcript has no words. Pass what is said, in quotes.")
+    return spelt
+
+
+def align(samples: np.ndarray, transcript: str, model: Any, processor: Any) -> list[Word]:
+    tokenizer = processor.tokenizer
+    spelt = spell_transcript(transcript, tokenizer)
+    if len(samples) < processor.feature_extractor.sampling_rate / 10:
+        raise ValueError("The recording is shorter than 0.1 s. Pass the whole of it.")
+    target: list[int] = []
+    places = []
+    for text, labels in spelt:
+        # A wildcard takes the space after it, since it may match nothing at all.
+        if target and target[-1] != WILDCARD:
+            target.append(tokenizer.word_delimiter_token_id)
+        places.append((text, slice(len(target), len(target) + len(labels))))
+        target += labels
+    logits, seconds = run_in_pieces(samples, model, processor)
+    (alignment,) = xb.ctc_align(
+        logits[None], [target], blank=tokenizer.pad_token_id, free_ends=True, wildcard=WILDCARD
+    )
+    words = []
+    for text, place in places:
+        spans = alignment.spans[place]
+        confidence = float(np.mean([span.confidence for span in spans]))
+        words.append(Word(text, spans[0].start * seconds, spans[-1].end * seconds, confidence))
+    return words
 
 
 def draw(path: Path, samples: np.ndarray, rate: int, words: list[Word]) -> None:
     duration = len(samples) / rate
     figure = Figure(figsize=(min(max(8, 2 * duration), 60), 3), layout="constrained")
     axes = figure.subplots()
-    axes.plot(np.arange(len(samples)) / rate, samples, color="0.3", linewidth=0.4)
-    for word in words:
-        axes.axvspan(word.start, word.end, alpha=0.25)
+    columns = np.arange(0, len(samples), max(1, len(samples) // 8000))
+    envelope = (extreme.reduceat(samples, columns) for extreme in (np.minimum, np.maximum))
+    axes.fill_between(columns / rate, *envelope, color="0.3", linewidth=0.4)
+    axes.broken_barh(
+        [(word.start, word.end - word.start) for word in words],
+        (0, 1),
+        facecolors=["C3" if word.text == LEFT_OUT else "C0" for word in words],
+        alpha=0.25,
+        transform=axes.get_xaxis_transform(),
+    )
+    for word in words if len(words) <= MOST_WORDS_NAMED else ():
         axes.text(
             (word.start + word.end) / 2,
             1.02,
