@@ -41,7 +41,8 @@ string_view take_field(string_view& text) {
 std::string quote(string_view text) {
   constexpr size_t kShown = 60;
   std::string shown(text.substr(0, kShown));
-  std::replace_if(shown.begin(), shown.end(), [](unsigned char c) { return c < ' '; }, ' ');
+  std::replace(shown.begin(), shown.end(), '\t', ' ');
+  std::replace_if(shown.begin(), shown.end(), [](unsigned char c) { return c < ' '; }, '?');
   return '"' + shown + (text.size() > kShown ? "...\"" : "\"");
 }
 
@@ -198,6 +199,7 @@ void ArpaReader::read_count(string_view line) {
 
 void ArpaReader::read_heading(string_view line) {
   if (counts_.empty()) return read_count(line);
+  add_pending();
   const int order = int(counts_.size());
   if (length_ && read_in_section_ < counts_[length_ - 1]) {
     throw BadModel{"the " + to_string(length_) + "-grams end after " + to_string(read_in_section_) +
@@ -221,7 +223,6 @@ void ArpaReader::read_heading(string_view line) {
   }
   part_ = length_ > order ? Part::kEnded : Part::kNgrams;
   read_in_section_ = 0;
-  std::fill_n(last_words_, kHighestOrder, kAbsent);
 }
 
 void ArpaReader::read_ngram(string_view line) {
@@ -237,28 +238,31 @@ void ArpaReader::read_ngram(string_view line) {
     spellings[i] = take_field(rest);
   }
   if (!rest.empty()) weights.backoff = parse_backoff(rest, length_);
-  const bool is_new = length_ == 1 ? builder_->add_word(spellings[0], weights)
-                                   : add_longer_ngram(spellings, weights);
-  if (!is_new) throw BadModel{quote(line) + " repeats an earlier " + name() + ". Keep only one"};
+  if (length_ == 1) return builder_->add_word(spellings[0], weights);
+
+  pending_.push_back({weights, line_});
+  for (int i = 0; i < length_; ++i) {
+    pending_word_ends_.push_back(pending_text_.append(spellings[i]).size());
+  }
+  if (pending_.size() == ModelBuilder::kBatch) add_pending();
 }
 
-bool ArpaReader::add_longer_ngram(const string_view* spellings, Weights weights) {
-  const Vocabulary& vocabulary = builder_->vocabulary();
-  int first_change = length_;
-  for (int i = length_ - 1; i >= 0; --i) {
-    if (last_words_[i] != kAbsent && vocabulary[last_words_[i]] == spellings[i]) continue;
-    first_change = i;
-    last_words_[i] = vocabulary.find(spellings[i]);
-    if (last_words_[i] == kAbsent) {
-      throw BadModel{"the word " + quote(spellings[i]) + " is not among the 1-grams. Add it there"};
-    }
+void ArpaReader::add_pending() {
+  if (pending_.empty()) return;
+  std::vector<string_view> spellings(pending_word_ends_.size());
+  for (size_t i = 0, start = 0; i < spellings.size(); start = pending_word_ends_[i++]) {
+    spellings[i] = {pending_text_.data() + start, pending_word_ends_[i] - start};
   }
-  last_prefixes_[0] = last_words_[0];
-  for (int i = std::max(first_change, 1); i < length_ - 1; ++i) {
-    last_prefixes_[i] = builder_->context_node(last_prefixes_[i - 1], last_words_[i], i + 1);
+  const std::vector<WordId> words = builder_->vocabulary().find_all(spellings);
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (words[i] != kAbsent) continue;
+    throw BadModel{"the word " + quote(spellings[i]) + " is not among the 1-grams. Add it there",
+                   pending_[i / length_].line};
   }
-  const State context = last_prefixes_[length_ - 2];
-  return builder_->add_ngram(context, last_words_[length_ - 1], length_, weights);
+  builder_->add_ngrams(pending_, words, length_);
+  pending_.clear();
+  pending_text_.clear();
+  pending_word_ends_.clear();
 }
 
 }  // namespace xb::ngram

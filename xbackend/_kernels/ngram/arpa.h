@@ -32,7 +32,7 @@ class ArpaReader {
   void read_count(std::string_view line);
   void read_heading(std::string_view line);
   void read_ngram(std::string_view line);
-  bool add_longer_ngram(const std::string_view* spellings, Weights weights);
+  void add_pending();
 
   Part part_ = Part::kPreamble;
   size_t line_ = 1, preamble_bytes_ = 0;
@@ -42,10 +42,10 @@ class ArpaReader {
   size_t read_in_section_ = 0;
   std::optional<ModelBuilder> builder_;
 
-  // The last n-gram's words, and the node of each of its prefixes. Files are sorted, so the next
-  // n-gram mostly shares them.
-  WordId last_words_[kHighestOrder] = {};
-  State last_prefixes_[kHighestOrder] = {};
+  // The n-grams that wait for a full batch, and their words end to end.
+  std::vector<Entry> pending_;
+  std::string pending_text_;
+  std::vector<size_t> pending_word_ends_;
 };
 
 }  // namespace xb::ngram

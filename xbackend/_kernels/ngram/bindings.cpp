@@ -44,7 +44,7 @@ PyObject* read_arpa(PyObject* next_bytes) {
     // A quotation may have been cut inside a character.
     PyObject* const message =
         PyUnicode_DecodeUTF8(fault.message.data(), fault.message.size(), "ignore");
-    return Py_BuildValue("nN", Py_ssize_t(reader.line()), message);
+    return Py_BuildValue("nN", Py_ssize_t(fault.line ? fault.line : reader.line()), message);
   }
 }
 

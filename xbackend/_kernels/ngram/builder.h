@@ -8,9 +8,10 @@
 
 namespace xb::ngram {
 
-// Says what is wrong with a model. The reader adds the line.
+// Says what is wrong with a model.
 struct BadModel {
   std::string message;
+  size_t line = 0;  // 0 for the line that is being read
 };
 
 constexpr double kLogOf10 = 2.302585092994046;
@@ -19,8 +20,18 @@ struct Weights {
   float log_probability, backoff;
 };
 
+// What a file says of an n-gram, beside its words.
+struct Entry {
+  Weights weights;
+  size_t line;
+};
+
+// A large model is far from the caches. So the builder takes n-grams a batch at a time, and starts
+// every read of a batch before it waits for any.
 class ModelBuilder {
  public:
+  static constexpr size_t kBatch = 128;
+
   // The counts are hints: memory grows only with what is added.
   ModelBuilder(int order, size_t expected_words, size_t expected_longer_ngrams)
       : expected_words_(expected_words), expected_longer_ngrams_(expected_longer_ngrams) {
@@ -29,58 +40,99 @@ class ModelBuilder {
 
   const Vocabulary& vocabulary() const { return model_.vocabulary_; }
 
-  // False if the word is there already.
-  bool add_word(std::string_view spelling, Weights weights) {
-    if (vocabulary().find(spelling) != kAbsent) return false;
+  void add_word(std::string_view spelling, Weights weights) {
+    if (vocabulary().find(spelling) != kAbsent) throw repeated(1);
     append(kNoHistory, WordId(vocabulary().size()), 1, weights);
     model_.vocabulary_.add(spelling, expected_words_ + 1);  // <unk> may yet be added.
-    return true;
   }
 
   // As in KenLM, <UNK> can stand for <unk>, and a model with neither gives it 10^-100.
   void close_vocabulary() {
     model_.sentence_start_ = required_word("<s>");
     model_.sentence_end_ = required_word("</s>");
-    if (vocabulary().find("<UNK>") == kAbsent) add_word("<unk>", {float(-100 * kLogOf10), 0});
     model_.unknown_ = vocabulary().find("<unk>");
     if (model_.unknown_ == kAbsent) model_.unknown_ = vocabulary().find("<UNK>");
+    if (model_.unknown_ != kAbsent) return;
+    model_.unknown_ = WordId(vocabulary().size());
+    add_word("<unk>", {float(-100 * kLogOf10), 0});
   }
 
-  // The node of `length` words that start a longer n-gram. Pruning may have dropped them from
-  // the file. They are then added, and `finish` gives them the probability of backing off.
-  State context_node(State context, WordId word, int length) {
-    const uint32_t node = model_.find(context, word);
-    return node != kAbsent ? node : append_and_index(context, word, length, {NAN, 0});
+  // `words` has `length` for each entry, 2 or more. Pruning may have dropped an n-gram's context
+  // from the file. That is then added, and `finish` gives it the probability of backing off.
+  void add_ngrams(const std::vector<Entry>& entries, const std::vector<WordId>& words, int length) {
+    std::vector<Key> keys(entries.size());
+    for (size_t i = 0; i < keys.size(); ++i) keys[i].context = words[i * length];
+    for (int known = 1; known < length; ++known) {
+      for (size_t i = 0; i < keys.size(); ++i) keys[i].word = words[i * length + known];
+      prefetch(keys);
+      for (size_t i = 0; i < keys.size(); ++i) {
+        const bool is_whole = known + 1 == length;
+        const uint32_t node = model_.find(keys[i].context, keys[i].word);
+        if (is_whole && node != kAbsent) throw repeated(length, entries[i].line);
+        const Weights weights = is_whole ? entries[i].weights : Weights{NAN, 0};
+        keys[i].context = node != kAbsent ? node : append_and_index(keys[i], known + 1, weights);
+      }
+    }
   }
 
-  // False if the n-gram is there already.
-  bool add_ngram(State context, WordId word, int length, Weights weights) {
-    if (model_.find(context, word) != kAbsent) return false;
-    append_and_index(context, word, length, weights);
-    return true;
-  }
-
-  // A node's suffix is the state that its word leads to from its context's suffix. That search
-  // meets only shorter n-grams, so those are linked first.
+  // Linking an n-gram meets only shorter ones, so those are linked first.
   Model finish() {
-    auto& nodes = model_.nodes_;
-    nodes.shrink_to_fit();
+    model_.nodes_.shrink_to_fit();
+    std::vector<uint32_t> batch;
     for (int length = 2; length <= model_.order_; ++length) {
-      for (size_t id = vocabulary().size(); id < nodes.size(); ++id) {
-        Model::Node& node = nodes[id];
-        if (node.length != length) continue;
-        const Model::Node& context = nodes[node.context];
-        const Scored shorter = model_.score(context.suffix, node.word);
-        node.suffix = shorter.next;
-        if (std::isnan(node.log_probability)) {
-          node.log_probability = context.backoff + shorter.log_probability;
-        }
+      for (size_t id = vocabulary().size(); id < model_.nodes_.size(); ++id) {
+        if (model_.nodes_[id].length == length) batch.push_back(uint32_t(id));
+        if (batch.size() < kBatch && id + 1 < model_.nodes_.size()) continue;
+        link(batch);
+        batch.clear();
       }
     }
     return std::move(model_);
   }
 
  private:
+  struct Key {
+    State context;
+    WordId word;
+  };
+
+  static BadModel repeated(int length, size_t line = 0) {
+    return {"this repeats an earlier " + std::to_string(length) + "-gram. Keep only one", line};
+  }
+
+  void prefetch(const std::vector<Key>& keys) const {
+    for (const Key& key : keys) {
+      if (key.context == kNoHistory) continue;
+      __builtin_prefetch(&model_.nodes_[key.context]);
+      model_.index_.prefetch(Model::hash(key.context, key.word));
+    }
+    for (const Key& key : keys) {
+      if (key.context == kNoHistory) {
+        __builtin_prefetch(&model_.nodes_[key.word]);
+      } else if (auto id = model_.index_.guess(Model::hash(key.context, key.word)); id != kAbsent) {
+        __builtin_prefetch(&model_.nodes_[vocabulary().size() + id]);
+      }
+    }
+  }
+
+  // A node's suffix is the state that its word leads to from its context's suffix.
+  void link(const std::vector<uint32_t>& batch) {
+    auto& nodes = model_.nodes_;
+    std::vector<Key> keys(batch.size());
+    for (size_t i = 0; i < batch.size(); ++i) {
+      keys[i] = {nodes[nodes[batch[i]].context].suffix, nodes[batch[i]].word};
+    }
+    prefetch(keys);
+    for (size_t i = 0; i < batch.size(); ++i) {
+      Model::Node& node = nodes[batch[i]];
+      const Scored shorter = model_.score(keys[i].context, keys[i].word);
+      node.suffix = shorter.next;
+      if (std::isnan(node.log_probability)) {
+        node.log_probability = nodes[node.context].backoff + shorter.log_probability;
+      }
+    }
+  }
+
   WordId required_word(const std::string& spelling) const {
     const WordId word = vocabulary().find(spelling);
     if (word != kAbsent) return word;
@@ -94,14 +146,14 @@ class ModelBuilder {
                              weights.log_probability, weights.backoff, kNoHistory});
   }
 
-  uint32_t append_and_index(State context, WordId word, int length, Weights weights) {
+  uint32_t append_and_index(Key key, int length, Weights weights) {
     auto& nodes = model_.nodes_;
     if (nodes.size() > kMostNgrams) {
       throw BadModel{"with the contexts that the file leaves out, there are more than " +
                      std::to_string(kMostNgrams) + " n-grams. Prune the model"};
     }
-    nodes[context].is_state = true;
-    append(context, word, length, weights);
+    nodes[key.context].is_state = true;
+    append(key.context, key.word, length, weights);
     model_.index_.add(expected_longer_ngrams_, [&](size_t id) {
       const Model::Node& node = nodes[vocabulary().size() + id];
       return Model::hash(node.context, node.word);

@@ -65,6 +65,11 @@ class HashIndex {
 
   void prefetch(uint64_t hash) const { __builtin_prefetch(&slots_[home(hash)]); }
 
+  // The id that `find` would try first, or kAbsent. It reads no item, so it suits a prefetch.
+  uint32_t guess(uint64_t hash) const {
+    return find(hash, [](uint32_t) { return true; });
+  }
+
   // Adds the next id. `expected` is the final count that a file claims. It only keeps the last
   // growth from overshooting, so a false claim costs nothing.
   template <class HashOf>

@@ -24,6 +24,25 @@ class Vocabulary {
     return index_.find(hash(spelling), [&](WordId word) { return (*this)[word] == spelling; });
   }
 
+  // `find` for many spellings at once, whose waits for memory then overlap.
+  std::vector<WordId> find_all(const std::vector<std::string_view>& spellings) const {
+    const size_t count = spellings.size();
+    std::vector<uint64_t> hashes(count);
+    std::vector<WordId> words(count);
+    for (size_t i = 0; i < count; ++i) index_.prefetch(hashes[i] = hash(spellings[i]));
+    for (size_t i = 0; i < count; ++i) {
+      words[i] = index_.guess(hashes[i]);
+      if (words[i] != kAbsent) __builtin_prefetch(&starts_[words[i]]);
+    }
+    for (const WordId word : words) {
+      if (word != kAbsent) __builtin_prefetch(&text_[starts_[word]]);
+    }
+    for (size_t i = 0; i < count; ++i) {
+      if (words[i] != kAbsent && (*this)[words[i]] != spellings[i]) words[i] = find(spellings[i]);
+    }
+    return words;
+  }
+
   // The spelling must be new and not empty.
   void add(std::string_view spelling, size_t expected_size) {
     text_.append(spelling.data(), spelling.size());
