@@ -1,9 +1,10 @@
-"""Reads Kaldi data folders, and refuses a faulty one by file and line."""
+"""Reads Kaldi data folders and recordings, and refuses a faulty one by file and line."""
 
 import codecs
 import math
 import os
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Utterance:
     name: str
     text: str
     features: np.ndarray  # (frames, bins)
+    recording: str = ""  # the id of the recording that it is cut from
+    start: float = 0  # its time there, in seconds
 
 
 @dataclass(frozen=True)
@@ -100,9 +103,9 @@ def _locate(entry: Entry, folder: Path) -> Path:
     )
 
 
-def _read_recording(entry: Entry, folder: Path) -> tuple[np.ndarray, int]:
+def _read_recording(entry: Entry, path: Path) -> tuple[np.ndarray, int]:
     try:
-        with soundfile.SoundFile(_locate(entry, folder)) as file:
+        with soundfile.SoundFile(path) as file:
             samples, rate, log = file.read(file.frames, "float32"), file.samplerate, file.extra_info
     except (soundfile.SoundFileError, OSError, TypeError) as error:
         raise CorpusError(
@@ -141,13 +144,14 @@ def _parse_segment(name: str, entry: Entry) -> tuple[str, Segment]:
 
 
 def _segments_by_recording(
-    folder: Path, recordings: dict[str, Entry], texts: dict[str, Entry]
+    folder: Path, recordings: dict[str, Entry], texts: dict[str, Entry] | None
 ) -> dict[str, list[Segment]]:
     """Without a segments file, each recording is one utterance."""
     is_segmented = os.path.lexists(folder / "segments")
     listed = read_table(folder / "segments") if is_segmented else recordings
     listed_in = "segments" if is_segmented else "wav.scp"
-    for table, other, lacking in ((listed, texts, "text"), (texts, listed, listed_in)):
+    pairs = ((listed, texts, "text"), (texts, listed, listed_in)) if texts else ()
+    for table, other, lacking in pairs:
         for name, entry in table.items():
             if name not in other:
                 raise CorpusError(
@@ -183,25 +187,62 @@ def _features(segment: Segment, samples: np.ndarray, rate: int) -> np.ndarray:
     return features
 
 
+@dataclass(frozen=True)
+class Recording:
+    """A recording that is listed, and not yet read."""
+
+    name: str
+    entry: Entry
+    path: Path
+    segments: list[Segment]
+    texts: dict[str, Entry] | None  # by utterance
+
+
+def list_folder(folder: Path, needs_text: bool = True) -> list[Recording]:
+    listed = read_table(folder / "wav.scp")
+    texts = read_table(folder / "text") if needs_text or os.path.lexists(folder / "text") else None
+    return [
+        Recording(name, listed[name], _locate(listed[name], folder), segments, texts)
+        for name, segments in _segments_by_recording(folder, listed, texts).items()
+    ]
+
+
+def list_file(path: Path) -> Recording:
+    """A recording outside any data folder. Its id is its file's name, without spaces."""
+    if not path.is_file():
+        raise CorpusError(f"There is no recording or data folder {path}. Correct the path.")
+    name = "_".join(path.stem.split())
+    return Recording(name, Entry(path.name, str(path)), path, [Segment(name, str(path))], None)
+
+
+class Reader:
+    """Reads recordings at one sample rate: that of the first, unless it is given."""
+
+    def __init__(self, rate: int = 0, source: str = "") -> None:
+        self.rate, self._source = rate, source
+
+    def read(self, recordings: Iterable[Recording]) -> list[Utterance]:
+        """Their utterances, in the order of their ids."""
+        utterances = (each for recording in recordings for each in self._utterances(recording))
+        return sorted(utterances, key=lambda utterance: utterance.name)
+
+    def _utterances(self, recording: Recording) -> Iterator[Utterance]:
+        # A recording is decoded once, for all of its segments.
+        samples, rate = _read_recording(recording.entry, recording.path)
+        if not self.rate:
+            self.rate, self._source = rate, f"at {recording.entry.where}"
+        if rate != self.rate:
+            raise CorpusError(
+                f"{recording.entry.where}: the sample rate is {rate} Hz, but {self.rate} Hz "
+                f"{self._source}. Resample all recordings to one rate."
+            )
+        for segment in recording.segments:
+            words = recording.texts[segment.name].value.split() if recording.texts else ()
+            features = _features(segment, samples, rate)
+            yield Utterance(segment.name, " ".join(words), features, recording.name, segment.start)
+
+
 def read_folders(*folders: Path) -> tuple[list[list[Utterance]], int]:
     """Each folder's utterances, in the order of their ids, and the sample rate of them all."""
-    corpora, first_rate, first_where = [], 0, ""
-    for folder in folders:
-        recordings, texts = read_table(folder / "wav.scp"), read_table(folder / "text")
-        utterances = []
-        # A recording is decoded once, for all of its segments.
-        for recording, segments in _segments_by_recording(folder, recordings, texts).items():
-            entry = recordings[recording]
-            samples, rate = _read_recording(entry, folder)
-            if not first_rate:
-                first_rate, first_where = rate, entry.where
-            if rate != first_rate:
-                raise CorpusError(
-                    f"{entry.where}: the sample rate is {rate} Hz, but {first_rate} Hz at "
-                    f"{first_where}. Resample all recordings to one rate."
-                )
-            for segment in segments:
-                text = " ".join(texts[segment.name].value.split())
-                utterances.append(Utterance(segment.name, text, _features(segment, samples, rate)))
-        corpora.append(sorted(utterances, key=lambda utterance: utterance.name))
-    return corpora, first_rate
+    reader = Reader()
+    return [reader.read(list_folder(folder)) for folder in folders], reader.rate

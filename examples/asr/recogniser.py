@@ -13,6 +13,8 @@ import xbackend as xb
 
 CHANNELS = 96
 DILATIONS = (1, 2, 3, 4)
+FRAME_SECONDS = 0.03  # The encoder gives one frame for three of the features'.
+ON_HOST = ("x_len", "y")
 
 
 class Alphabet:

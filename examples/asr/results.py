@@ -1,4 +1,4 @@
-"""The files that a run leaves: hypotheses, the log and the learning curve."""
+"""The files that a run leaves: hypotheses, word times, the log and the learning curve."""
 
 import json
 import math
@@ -18,6 +18,15 @@ def finite(value: float) -> float | None:
 
 def write_hypotheses(path: Path, hypotheses: dict[str, str]) -> None:
     lines = (f"{name} {hypotheses[name]}".rstrip() + "\n" for name in sorted(hypotheses))
+    path.write_text("".join(lines), encoding="utf-8")
+
+
+def write_ctm(path: Path, words: list[tuple[str, float, float, str, float]]) -> None:
+    """NIST's CTM format, from each word's recording, start, end, text and confidence."""
+    lines = (
+        f"{recording} 1 {start:.2f} {end - start:.2f} {text} {confidence:.2f}\n"
+        for recording, start, end, text, confidence in sorted(words)
+    )
     path.write_text("".join(lines), encoding="utf-8")
 
 

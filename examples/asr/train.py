@@ -15,7 +15,15 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import results
 import synthetic
 from corpus import CorpusError, Utterance, read_folders
-from recogniser import Alphabet, collate, collate_augmented, loss_fn, make_model, transcribe
+from recogniser import (
+    ON_HOST,
+    Alphabet,
+    collate,
+    collate_augmented,
+    loss_fn,
+    make_model,
+    transcribe,
+)
 from tqdm import tqdm
 
 import xbackend as xb
@@ -23,7 +31,6 @@ import xbackend as xb
 CHECKPOINT = "checkpoint.safetensors"
 PEAK_RATE = 4e-3
 WARM_UP = 0.15
-ON_HOST = ("x_len", "y")
 
 
 def one_cycle(total_steps: int, step: int) -> float:
