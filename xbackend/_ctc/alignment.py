@@ -1,6 +1,5 @@
 """Forced alignment."""
 
-import dataclasses
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -89,15 +88,17 @@ def _read_penalty(penalty: Any) -> float:
 
 def _take_out(wildcard: int | None, given: Problem) -> tuple[Problem, list[list[int]]]:
     """The problem without its wildcards, and for each of those the labels before it."""
+    counts = given.label_counts.tolist()
+    places: list[list[int]] = [[] for _ in counts]
     if wildcard is None:
-        return given, [[]] * len(given.label_counts)
-    positions = [(target == wildcard).nonzero()[0].tolist() for target in given.targets()]
-    problem = dataclasses.replace(
-        given,
-        label_counts=given.label_counts - np.array(list(map(len, positions)), np.int32),
-        labels=given.labels[given.labels != wildcard],
-    )
-    return problem, [[at - earlier for earlier, at in enumerate(row)] for row in positions]
+        return given, places
+    is_wildcard, utterance, first = given.labels == wildcard, 0, 0
+    for at in is_wildcard.nonzero()[0].tolist():
+        while at >= first + counts[utterance]:
+            utterance, first = utterance + 1, first + counts[utterance]
+        places[utterance].append(at - first - len(places[utterance]))
+    left = np.array([count - len(own) for count, own in zip(counts, places, strict=True)], np.int32)
+    return Problem(given.frame_counts, left, given.labels[~is_wildcard], given.blank), places
 
 
 def _gap_flags(problem: Problem, wildcards: list[list[int]], free_ends: bool) -> HostArray:
