@@ -47,7 +47,7 @@ def test_the_examples_in_the_docstrings(tmp_path):
         import doctest, importlib, sys, xbackend as xb
         found = [getattr(xb, name) for name in xb.__all__ if name != "dropin"]
         found += [getattr(xb.dropin, name) for name in ("torch_nn", "warpctc_pytorch", "install")]
-        found += [xb.dropin.chainer_ctc, xb.dropin.chainer_trainer]
+        found += [xb.dropin.chainer_ctc, xb.dropin.chainer_trainer, xb.dropin.espnet]
         runner = doctest.DocTestRunner()
         for each in found:
             for test in doctest.DocTestFinder().find(each, globs={}):
@@ -78,7 +78,7 @@ def test_the_tutorial(tmp_path, backend):
         numbers.append([float(each) for each in re.findall(number, printed)])
     one_device, two_devices, _, trained, resumed, decoded = numbers
     assert two_devices == pytest.approx(one_device, abs=0.011)
-    assert max(resumed + decoded) < 20 < trained[0]
+    assert max(resumed + decoded) < 20 < trained[0] and decoded[1] < decoded[0] / 2
     assert len(list(tmp_path.glob("exp/epoch*"))) == 3
 
 

@@ -5,17 +5,12 @@ import pytest
 from builders.layers import container, inputs, linear, write
 
 import xbackend as xb
-from xbackend.errors import StateError
+from xbackend.errors import SettingsWarning, StateError
 
 pytestmark = [
     pytest.mark.pytorch,
     pytest.mark.filterwarnings("ignore", "error::xbackend.errors.SettingsWarning"),
 ]
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "file"
 
 
 @pytest.fixture(params=["xbackend", "framework"])
@@ -290,3 +285,69 @@ def test_scripted_shared_and_tied_layers_beside_a_hook(writer, path):
     xb.load(path, target := make())
     assert_same(source, target)
     assert target.tied.weight is target.again.weight
+
+
+def test_a_users_hook_sees_the_layers_that_were_loaded_before_it(writer, path):
+    write(path, source := weight_normed(False), writer)
+    target, seen = weight_normed(False), []
+    target.out.register_load_state_dict_post_hook(lambda *_: seen.append(target.conv.bias.tolist()))
+    xb.load(path, target)
+    assert seen == [source.conv.bias.tolist()]
+
+
+def test_a_fault_on_either_side_of_a_hooks_reach_changes_nothing(path):
+    import torch
+
+    def make():
+        model = weight_normed(False)
+        model.tied = linear("pytorch")
+        model.tied.bias = model.conv.bias
+        return model
+
+    before = copy_of(target := make())
+    for name, value, words in [
+        ("out.bias", torch.full([3], 1e99, dtype=torch.float64), "cannot hold"),
+        ("conv.parametrizations.weight.original0", torch.ones(7), r"\(7,\) in the state"),
+        ("tied.bias", torch.ones(3), "tied to conv.bias in the model"),
+    ]:
+        torch.save({**make().state_dict(), name: value}, path)
+        with pytest.raises(StateError, match=words):
+            xb.load(path, target)
+        assert_same(before, target)
+
+
+def test_extra_state_is_set_once_the_layers_weights_are_in(writer, path):
+    import torch
+
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return 2
+
+        def set_extra_state(self, factor):
+            self.scaled = factor * self.weight.detach()
+
+    write(path, source := Scaled(2, 2), writer)
+    xb.load(path, target := Scaled(2, 2))
+    assert torch.equal(target.scaled, 2 * source.weight)
+
+
+def test_moments_and_averages_follow_a_parameter_that_a_hook_renames(path):
+    def start(old):
+        optimizer = xb.make_optimizer(model := weight_normed(old), "adam", lr=0.1)
+        return xb.Updater(
+            model, optimizer, lambda m, x: m.conv(x).square().mean(), collate=np.stack, ema=0.5
+        )
+
+    batch, first, second = list(inputs(5, 2, 4)), start(True), start(False)
+    first.update(batch)
+    xb.save(path, first)
+    before = copy_of(second.model)
+    second.set_options(eps=1e-3)
+    with pytest.raises(SettingsWarning, match=r"eps is 0\.001 here"):
+        xb.load(path, second)
+    assert_same(before, second.model)
+    xb.load(path, second := start(False))
+    for _ in range(2):
+        assert first.update(batch).loss == second.update(batch).loss
+    with first.averaged(), second.averaged():
+        assert first.model.conv.weight_v.equal(second.model.conv.parametrizations.weight.original1)

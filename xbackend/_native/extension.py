@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from xbackend._core.protocols.ctc import Threads
@@ -41,6 +42,15 @@ def kernel_path() -> KernelPath:
         return KernelPath(wanted, f"${_OVERRIDE} asks for it.")
     if native:
         return KernelPath(available[0], "It is the fastest build that this processor runs.")
+    root = Path(__file__).parents[2]
+    if (root / "setup.py").exists():
+        # A script in the checkout imports the source beside it, even if xbackend is installed.
+        return KernelPath(
+            "numpy",
+            f"Python imported the checkout in {root}, whose C++ kernel was not built or does not "
+            f"load ({_load_error}). If xbackend is installed, run from another folder. To use the "
+            "checkout, run `pip install -e .` there, with a C++17 compiler.",
+        )
     return KernelPath(
         "numpy",
         f"The C++ kernel was not built or does not load ({_load_error}). Install a C++17 compiler "
@@ -62,6 +72,13 @@ def _choose(override: str | None) -> str:
 def kernel_name() -> str:
     """The name in `kernel_path`. It warns once if that is the fallback."""
     return _choose(getenv(_OVERRIDE))
+
+
+def native_build(user: str) -> str:
+    """The name in `kernel_path`, for an operation that has no NumPy form."""
+    if native and (name := kernel_name()) != "numpy":
+        return name
+    raise KernelError(f"{user} needs the C++ kernel, and has no NumPy form. {kernel_path().reason}")
 
 
 def default_threads() -> Threads:
