@@ -233,7 +233,7 @@ def test_paths(tmp_path, monkeypatch):
 
 def test_without_the_extension_the_error_says_how_to_get_it(read, monkeypatch):
     monkeypatch.setattr(extension, "native", None)
-    with pytest.raises(KernelError, match="Install a C"):
+    with pytest.raises(KernelError, match=re.escape(extension.kernel_path().reason)):
         read(TRIGRAM)
 
 

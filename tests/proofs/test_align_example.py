@@ -53,6 +53,8 @@ def test_joined_digits_with_three_stretches_left_out(shared_data, tmp_path):
     words, errors = (row for row in rows if row[3] != "*"), []
     for index in [*range(10, 45), *range(62, 97)]:
         own = [next(words) for _ in said[index].split()]
-        errors.append(np.abs([float(own[0][0]), float(own[-1][1])] - edges[index : index + 2]).max())
+        errors.append(
+            np.abs([float(own[0][0]), float(own[-1][1])] - edges[index : index + 2]).max()
+        )
     print(f"{np.sum(np.less(errors, 0.5))} of {len(errors)}; the worst is {max(errors):.2f} s off")
     assert np.mean(np.less(errors, 0.5)) >= 0.95
