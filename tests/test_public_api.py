@@ -25,7 +25,8 @@ SIGNATURES = {
     "normalize=True",
     "ctc_posteriors": f"{CTC_INPUTS}, ignore_id=-1, normalize=True",
     "ctc_greedy_decode": "logits, input_lengths=None, *, blank=0, layout='BTV'",
-    "ctc_align": f"{CTC_INPUTS}, ignore_id=-1",
+    "ctc_align": f"{CTC_INPUTS}, ignore_id=-1, free_ends=False, wildcard=None, "
+    "wildcard_penalty=1.0",
     "CTCDecoder": "tokens=None, *, beam=32, nbest=1, blank=0, prune=10.0, lm=None, lm_weight=0.8, "
     "word_bonus=1.5, hotwords=(), hotword_bonus=10.0",
     "CTCDecoder.__call__": "self, logits, input_lengths=None, *, layout='BTV'",

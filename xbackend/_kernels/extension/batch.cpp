@@ -53,20 +53,24 @@ size_t count_shared(const Batch& batch, const Schedule& schedule) {
   return shared;
 }
 
-// The digits for the logits of the blank and the labels.
+// The digits for the logits of the blank and the labels, and for all that a gap may score.
 template <class R>
 Digits choose_digits(const Utterance& utterance, int factor_bits) {
   DigitSurvey survey;
+  survey.see(utterance.gap_penalty);
+  // The penalty is a double, whatever the logits are.
+  const int precision = survey.saw_only_small() ? std::numeric_limits<R>::digits : 53;
   for (int t = 0; t < utterance.frames; ++t) {
     const R* const row = reinterpret_cast<const R*>(utterance.logits + t * utterance.logits_stride);
     survey.see(row[utterance.blank]);
+    if (utterance.gaps) survey.see(*std::max_element(row, row + utterance.classes));
     if (utterance.classes < utterance.label_count) {  // then all of them are quicker to read
       for (int v = 0; v < utterance.classes; ++v) survey.see(row[v]);
     } else {
       for (int i = 0; i < utterance.label_count; ++i) survey.see(row[utterance.labels[i]]);
     }
   }
-  return survey.choose(utterance.frames, std::numeric_limits<R>::digits, factor_bits);
+  return survey.choose(utterance.frames, precision, factor_bits);
 }
 
 // Calls run(schedule) for all utterances, and again with digits for those that stay unresolved.

@@ -40,6 +40,8 @@ class DigitSurvey {
     }
   }
 
+  bool saw_only_small() const { return std::count(seen_, seen_ + kExponents, true) == 0; }
+
   // For sums of `terms` numbers of `precision` bits. If `factor_bits` is not 0, those that are not
   // huge are first multiplied by a factor of that many bits, which is below 2.
   Digits choose(int terms, int precision, int factor_bits) const {
