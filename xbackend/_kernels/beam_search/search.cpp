@@ -65,15 +65,17 @@ struct Path {
 
 // What a frame changes of a prefix.
 struct State {
-  double in_blank, in_label, total;
+  // The members are arrays, since an index is quicker than a branch that cannot be predicted.
+  enum { kTotal, kInBlank, kInLabel };
+  double sums[3];
   Path paths[2];  // the best that end in a blank, and in the label
+  bool ends_in_label;  // whether the second of those is the better
 
-  const Path& best_path() const { return paths[paths[1].score > paths[0].score]; }
+  double total() const { return sums[kTotal]; }
+  const Path& best_path() const { return paths[ends_in_label]; }
   // A label follows itself only after a blank.
-  double before(bool repeat) const { return repeat ? in_blank : total; }
-  const Path& path_before(bool repeat) const {
-    return paths[!repeat & (paths[1].score > paths[0].score)];
-  }
+  double before(bool repeat) const { return sums[repeat]; }
+  const Path& path_before(bool repeat) const { return paths[ends_in_label & !repeat]; }
 };
 
 struct Prefix {
@@ -89,6 +91,20 @@ struct Words {
   WordScorer::Context context;
   double applied;     // the logarithm of the product of the prefix's factors
   double ceiling[2];  // of the next factor: for a label within a word, and for one that ends it
+};
+
+// One frame's logits, and the terms of its softmax in the same type.
+struct Frame {
+  const void *logits, *terms;
+  bool single;
+  double peak, inverse_total;
+
+  double logit(int label) const { return number(logits, label) - peak; }
+  double probability(int label) const { return number(terms, label) * inverse_total; }
+  double number(const void* array, int label) const {
+    return single ? static_cast<const float*>(array)[label]
+                  : static_cast<const double*>(array)[label];
+  }
 };
 
 struct Extension {
@@ -110,7 +126,8 @@ class BeamSearch final : public Search {
         scorer_(options.words),
         least_term_(P::from_log(-options.prune)),
         spans_(options.beam),
-        terms_(options.classes + kPadding),
+        block_frames_(std::clamp(1024 / options.classes, 1, kLongestBlock)),
+        terms_(block_frames_ * size_t(options.classes) + kPadding),
         row_(P::kIsLog ? options.classes + kPadding : 0),
         labels_(options.classes + 1) {
     restart();
@@ -122,27 +139,36 @@ class BeamSearch final : public Search {
     spans_.clear();
     resize(1);
     const Path none = {-HUGE_VAL, {0, kNoLabel, 0, 0, SpanStore::kNothing}};
-    now_[0] = next_[0] = {P::kZero, P::kZero, P::kZero, {none, none}};
-    now_[1] = {P::kOne, P::kZero, P::kOne, {{0, none.last}, none}};
+    now_[0] = next_[0] = {{P::kZero, P::kZero, P::kZero}, {none, none}, false};
+    now_[1] = {{P::kOne, P::kOne, P::kZero}, {{0, none.last}, none}, false};
     prefixes_[1] = {1, 0, 0, P::kOne, options_.blank, 0, false};
     if (scorer_) words_[1] = with_ceilings(scorer_->start(), 0);
     link();
   }
 
   bool advance(const Frames& frames) override {
-    single_ = frames.single;
-    const FrameKernel& kernel = (single_ ? kernels_.float32 : kernels_.float64).frame;
-    for (int t = 0; t < frames.count; ++t, ++frame_count_) {
-      logits_ = frames.logits + t * frames.stride;
-      softmax_ = kernel.softmax(logits_, options_.classes, terms_.data());
-      if (!(softmax_.total > 0)) return false;
-      inverse_total_ = 1 / softmax_.total;
-      normaliser_ = P::kIsLog ? -std::log(softmax_.total) : inverse_total_;
-      if (spans_.is_full()) collect_spans();
-      stay();
-      extend(kernel);
-      if (candidate_count_) admit();
-      now_.swap(next_);
+    const FrameKernel& kernel = (frames.single ? kernels_.float32 : kernels_.float64).frame;
+    const size_t row_bytes = size_t(options_.classes) * (frames.single ? 4 : 8);
+    for (int first = 0; first < frames.count;) {
+      // The steps of a short softmax wait for each other, but those of several frames overlap.
+      Frame block[kLongestBlock];
+      const int count = std::min(block_frames_, frames.count - first);
+      for (int t = 0; t < count; ++t, ++first) {
+        const char* const logits = frames.logits + first * frames.stride;
+        char* const terms = reinterpret_cast<char*>(terms_.data()) + t * row_bytes;
+        const FrameSoftmax softmax = kernel.softmax(logits, options_.classes, terms);
+        if (!(softmax.total > 0)) return false;
+        block[t] = {logits, terms, frames.single, softmax.peak, 1 / softmax.total};
+      }
+      for (int t = 0; t < count; ++t, ++frame_count_) {
+        frame_ = block[t];
+        normaliser_ = P::kIsLog ? std::log(frame_.inverse_total) : frame_.inverse_total;
+        if (spans_.is_full()) collect_spans();
+        stay();
+        extend(kernel);
+        if (candidate_count_) admit();
+        now_.swap(next_);
+      }
     }
     return true;
   }
@@ -150,11 +176,23 @@ class BeamSearch final : public Search {
   std::vector<Found> best(int count) override {
     std::vector<Found> found;
     found.reserve(size_);
+    double best_estimate = -HUGE_VAL, its_score = HUGE_VAL;
     for (int slot = 1; slot <= size_; ++slot) {
-      if (now_[slot].total == P::kZero) continue;
+      if (now_[slot].total() == P::kZero) continue;
       const double applied = scorer_ ? words_[slot].applied : 0;
-      const double ctc = P::to_log(now_[slot].total) + log_scale_ - applied;
-      found.push_back({scorer_ ? ctc + scorer_->finish(words_[slot].context) : ctc, ctc, slot});
+      const double ctc = P::to_log(now_[slot].total()) + log_scale_ - applied;
+      const auto words = scorer_ ? scorer_->finish(words_[slot].context) : WordScorer::Final{};
+      const double score = ctc + words.score;
+      found.push_back({score, ctc, slot});
+      if (score - words.charge > best_estimate) {
+        best_estimate = score - words.charge;
+        its_score = score;
+      }
+    }
+    if (options_.prune < HUGE_VAL) {
+      // What leads only for want of the charge on its unknown words is pruned too.
+      const auto leads = [&](const Found& each) { return each.score > its_score; };
+      found.erase(std::remove_if(found.begin(), found.end(), leads), found.end());
     }
     const auto end = found.begin() + std::min<size_t>(count, found.size());
     std::partial_sort(found.begin(), end, found.end(), [](const Found& a, const Found& b) {
@@ -172,24 +210,18 @@ class BeamSearch final : public Search {
   const SpanStore& spans() const override { return spans_; }
 
  private:
-  static constexpr int kPadding = FrameKernel::kPadding;
+  static constexpr int kPadding = FrameKernel::kPadding, kLongestBlock = 8;
 
   // The frame.
 
-  double number(const void* array, int label) const {
-    return single_ ? static_cast<const float*>(array)[label]
-                   : static_cast<const double*>(array)[label];
-  }
-  double logit(int label) const { return number(logits_, label) - softmax_.peak; }
-  double probability(int label) const { return number(terms_.data(), label) * inverse_total_; }
-  double emission(int label) const {
-    return P::kIsLog ? logit(label) + normaliser_ : probability(label);
+  double emission(const Frame& frame, int label) const {
+    return P::kIsLog ? frame.logit(label) + normaliser_ : frame.probability(label);
   }
 
   // Fills labels_ with the classes whose term is at least this, and returns their count.
   int find_labels(const FrameKernel& kernel, double least) {
-    if (!P::kIsLog) return kernel.find(terms_.data(), options_.classes, least, labels_.data());
-    for (int label = 0; label < options_.classes; ++label) row_[label] = logit(label);
+    if (!P::kIsLog) return kernel.find(frame_.terms, options_.classes, least, labels_.data());
+    for (int label = 0; label < options_.classes; ++label) row_[label] = frame_.logit(label);
     return doubles().find(row_.data(), options_.classes, least, labels_.data());
   }
 
@@ -200,30 +232,39 @@ class BeamSearch final : public Search {
   // Moves each prefix of the beam to next_, and makes it a contender.
   void stay() {
     spans_.reserve(size_);
-    const double blank = emission(options_.blank), blank_logit = logit(options_.blank);
+    // With these in locals, the compiler need not read them again after each store.
+    const Frame frame = frame_;
+    const int32_t size = size_, time = frame_count_;
+    const double blank = emission(frame, options_.blank), blank_logit = frame.logit(options_.blank);
     double lowest = HUGE_VAL, highest = P::kZero;
-    for (int slot = 1; slot <= size_; ++slot) {
+    for (ptrdiff_t slot = 1; slot <= size; ++slot) {
       const Prefix& prefix = prefixes_[slot];
       const State &own = now_[slot], &parent = now_[prefix.parent];
-      State& next = next_[slot];
+      const double total = own.total(), probability = frame.probability(prefix.label);
       const double entering = P::times(parent.before(prefix.repeat), prefix.factor);
-      next.in_blank = P::times(own.total, blank);
-      next.in_label = P::times(P::plus(own.in_label, entering), emission(prefix.label));
-      next.total = P::plus(next.in_blank, next.in_label);
-      scores_[slot - 1] = next.total;
-      reach_[0][slot - 1] = own.total;
-      lowest = std::min(lowest, next.total);
-      highest = std::max(highest, own.total);
+      const double in_blank = P::times(total, blank);
+      const double in_label =
+          P::times(P::plus(own.sums[State::kInLabel], entering), emission(frame, prefix.label));
+      const double score = P::plus(in_blank, in_label);
+      lowest = std::min(lowest, score);
+      highest = std::max(highest, total);
 
-      next.paths[0] = own.best_path();
-      next.paths[0].score += blank_logit;
-      const Path &held = own.paths[1], &entered = parent.path_before(prefix.repeat);
+      const Path &best = own.best_path(), &held = own.paths[1];
+      const Path& entered = parent.path_before(prefix.repeat);
+      const double blank_score = best.score + blank_logit;
+      const double label_score = std::max(held.score, entered.score) + frame.logit(prefix.label);
       const bool enters = entered.score > held.score;
-      const int32_t before = spans_.add(entered.last, enters), mask = -int32_t(enters);
-      next.paths[1] = {std::max(held.score, entered.score) + logit(prefix.label),
-                       {held.last.probability * !enters + probability(prefix.label), prefix.label,
-                        (frame_count_ & mask) | (held.last.start & ~mask), frame_count_ + 1,
-                        (before & mask) | (held.last.before & ~mask)}};
+      const Span fresh = {0, prefix.label, time, time, spans_.add(entered.last, enters)};
+      const Span* const choices[] = {&held.last, &fresh};
+      const Span& span = *choices[enters];
+      next_[slot] = {
+          {score, in_blank, in_label},
+          {{blank_score, best.last},
+           {label_score,
+            {span.probability + probability, span.label, span.start, time + 1, span.before}}},
+          label_score > blank_score};
+      scores_[slot - 1] = score;
+      reach_[0][slot - 1] = total;
     }
     threshold_ = size_ < options_.beam ? P::kZero : lowest;
     highest_reach_[0] = highest;
@@ -238,7 +279,7 @@ class BeamSearch final : public Search {
     candidate_count_ = 0;
     if (scorer_) reach_with_ceilings();
     int likeliest = options_.blank;
-    if (logit(likeliest) < 0) {
+    if (frame_.logit(likeliest) < 0) {
       // With the likeliest label, each prefix has two contenders and the better one is a bound.
       find_labels(kernel, P::kOne);
       likeliest = labels_[labels_[0] == options_.blank];  // the blank's term may round to 1
@@ -282,13 +323,12 @@ class BeamSearch final : public Search {
       }
       new_prefixes_[i] = {hash_with(parent.hash, label), parent.hash, 0, factor, label, 0, repeat};
       const Path& from = now_[slot].path_before(repeat);
-      State& state = next_[vacant_[i]];
-      state.in_blank = P::kZero;
-      state.total = state.in_label = scores_[old_size + i];
-      state.paths[0] = now_[0].paths[0];
-      state.paths[1] = {
-          from.score + logit(label),
-          {probability(label), label, frame_count_, frame_count_ + 1, spans_.add(from.last)}};
+      const double score = scores_[old_size + i];
+      const Span span = {frame_.probability(label), label, frame_count_, frame_count_ + 1,
+                         spans_.add(from.last)};
+      next_[vacant_[i]] = {{score, P::kZero, score},
+                           {now_[0].paths[0], {from.score + frame_.logit(label), span}},
+                           true};
     }
     for (int i = 0; i < count; ++i) prefixes_[vacant_[i]] = new_prefixes_[i];
     for (int i = 0; scorer_ && i < count; ++i) words_[vacant_[i]] = new_words_[i];
@@ -298,7 +338,7 @@ class BeamSearch final : public Search {
   // Contenders. scores_ has those of the beam's own prefixes, and then those of candidates_.
 
   void extend_by(int label) {
-    const double emitted = emission(label);
+    const double emitted = emission(frame_, label);
     double most = emitted;
     int kind = 0;
     if (scorer_) {
@@ -383,7 +423,7 @@ class BeamSearch final : public Search {
     double highest[2] = {P::kZero, P::kZero};
     for (int slot = 1; slot <= size_; ++slot) {
       for (const int kind : {0, 1}) {
-        const double reach = P::times(now_[slot].total, words_[slot].ceiling[kind]);
+        const double reach = P::times(now_[slot].total(), words_[slot].ceiling[kind]);
         reach_[kind][slot - 1] = reach;
         highest[kind] = std::max(highest[kind], reach);
       }
@@ -419,8 +459,7 @@ class BeamSearch final : public Search {
   void rescale(double best) {
     log_scale_ += P::to_log(best);
     for (int slot = 1; slot <= size_; ++slot) {
-      State& state = now_[slot];
-      for (double* x : {&state.in_blank, &state.in_label, &state.total}) *x = P::over(*x, best);
+      for (double& sum : now_[slot].sums) sum = P::over(sum, best);
     }
   }
 
@@ -474,11 +513,11 @@ class BeamSearch final : public Search {
   size_t table_mask_ = 0;
   SpanStore spans_;
 
-  const char* logits_;
-  bool single_;
-  FrameSoftmax softmax_;
-  double inverse_total_, normaliser_;
-  std::vector<double> terms_, row_;  // the terms are floats if the logits are
+  const int block_frames_;
+  std::vector<double> terms_;  // floats, if the logits are
+  Frame frame_;
+  double normaliser_;
+  std::vector<double> row_;
   std::vector<int32_t> labels_, slots_;
 
   // A prefix's reach is its probability times its ceiling, for each kind of label.

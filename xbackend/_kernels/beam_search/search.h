@@ -38,7 +38,7 @@ class Search {
 
   // Forgets all frames and spans.
   virtual void restart() = 0;
-  // False if it stopped before a frame that has no softmax.
+  // False if a frame has no softmax. It has then taken only some of the frames before that one.
   virtual bool advance(const Frames& frames) = 0;
   // The best hypotheses if the utterance ended here, best first. The search can go on afterwards.
   virtual std::vector<Found> best(int count) = 0;

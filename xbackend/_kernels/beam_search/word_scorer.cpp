@@ -22,7 +22,7 @@ WordScorer::WordScorer(std::vector<std::string> spellings,
 void WordScorer::build_lexicon(const std::vector<std::string>& spellings,
                                const std::vector<std::string>& phrases) {
   const ngram::Vocabulary& vocabulary = model_->vocabulary();
-  entries_ = {{model_->unigram(model_->unknown()), model_->unknown()}};
+  entries_ = {{model_->unigram(model_->unknown()), ngram::kAbsent}};
   Speller speller(spellings);
   for (ngram::WordId word = 0; word < vocabulary.size(); ++word) {
     const std::string_view spelling = vocabulary[word];
@@ -45,20 +45,22 @@ void WordScorer::build_lexicon(const std::vector<std::string>& spellings,
 
 void WordScorer::add_to_lexicon(std::string_view spelling, ngram::WordId word) {
   const Trie::Node node = lexicon_.insert(spelling);
-  entries_.resize(lexicon_.size(), {-HUGE_VALF, model_->unknown()});
+  entries_.resize(lexicon_.size(), {-HUGE_VALF, ngram::kAbsent});
   entries_[node] = {model_->unigram(word), word};
 }
 
 WordScorer::Context WordScorer::start() const {
-  return {0, 0, hot_words_.start(), Trie::kRoot, model_ ? model_->start() : ngram::kNoHistory,
-          {}, false};
+  Context context = {};
+  context.phrase = hot_words_.start();
+  if (model_) context.history = model_->start();
+  return context;
 }
 
-double WordScorer::finish(Context context) const {
+WordScorer::Final WordScorer::finish(Context context) const {
   end_word(context);
-  if (!model_) return context.settled;
+  if (!model_) return {context.settled, 0};
   const ngram::Scored end = model_->score(context.history, model_->sentence_end());
-  return context.settled + weighted(end.log_probability);
+  return {context.settled + weighted(end.log_probability), charge(context)};
 }
 
 double spellable_share(const std::vector<std::string>& spellings, const ngram::Model& model) {

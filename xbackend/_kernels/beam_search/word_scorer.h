@@ -4,11 +4,13 @@
 //
 // That is known only at the ends of words, which is too late to steer a narrow beam. So the search
 // ranks by an estimate, in which an unfinished word counts as the likeliest unigram that it could
-// become. The estimate decides what survives, and never a final score.
+// become, and an unknown word is charged for its spelling. The estimate decides what survives, and
+// is never part of a final score.
 #pragma once
 
 #include <cmath>
 #include <memory>
+#include <utility>
 
 #include "_kernels/ngram/model.h"
 #include "hot_words.h"
@@ -26,6 +28,8 @@ class WordScorer {
   struct Context {
     double settled;    // the score of the finished words and phrases
     double lookahead;  // the estimate for the unfinished word
+    uint32_t unknown_characters;  // in all words that the lexicon does not have
+    uint32_t known_characters;    // in the unfinished word, while it is in the lexicon
     HotWords::State phrase;
     Trie::Node word;  // the unfinished word in the lexicon; the root if there is none
     ngram::State history;
@@ -49,16 +53,18 @@ class WordScorer {
     const Token& token = tokens_[label];
     if (token.ends_word && !from.has_ending && token.spelling[0] == kBoundary) look_up(from);
     to = from;
-    double doubt = 0;
     for (const char byte : token.spelling) {
       if (byte == kBoundary) end_word(to);
-      else doubt += spell(to, byte);
+      else spell(to, byte);
     }
-    return estimate(to) - estimate(from) - doubt;
+    return estimate(to) - estimate(from);
   }
 
-  // The exact score, if the utterance ends here.
-  double finish(Context context) const;
+  // If the utterance ends here: the exact score, and the estimate's charge for unknown words.
+  struct Final {
+    double score, charge;
+  };
+  Final finish(Context context) const;
 
   // `advance` returns at most ceiling(from, ends_word(label)) + gain(label). No gain is negative.
   bool ends_word(int label) const { return tokens_[label].ends_word; }
@@ -74,8 +80,8 @@ class WordScorer {
   static constexpr Trie::Node kOutside = ~Trie::Node(0);  // a word that the lexicon does not have
 
   // <unk> stands for every unknown word, so any one spelling is far less likely than it. The
-  // estimate charges this many nats for each character past the lexicon, times lm_weight.
-  static constexpr double kUnknownCharacter = 2.5;
+  // estimate charges this many nats for each of its characters, times lm_weight.
+  static constexpr double kUnknownCharacter = 1.5;
 
   struct Token {
     std::string spelling;
@@ -85,11 +91,20 @@ class WordScorer {
 
   struct Entry {
     float best;  // the highest unigram log-probability of a word that starts so
-    ngram::WordId word;
+    ngram::WordId word;  // kAbsent if none ends here
   };
 
   double estimate(const Context& context) const {
-    return context.settled + context.lookahead + hot_words_.credit(context.phrase);
+    return context.settled + context.lookahead + hot_words_.credit(context.phrase) -
+           charge(context);
+  }
+
+  double charge(const Context& context) const {
+    return weights_.lm_weight * kUnknownCharacter * context.unknown_characters;
+  }
+
+  bool is_known(Trie::Node word) const {
+    return word != kOutside && entries_[word].word != ngram::kAbsent;
   }
 
   double weighted(float log_probability) const {
@@ -99,9 +114,8 @@ class WordScorer {
 
   void look_up(Context& context) const {
     if (!model_ || context.word == Trie::kRoot) return;
-    const bool outside = context.word == kOutside;
-    context.ending =
-        model_->score(context.history, outside ? model_->unknown() : entries_[context.word].word);
+    const auto word = is_known(context.word) ? entries_[context.word].word : model_->unknown();
+    context.ending = model_->score(context.history, word);
     context.has_ending = true;
   }
 
@@ -117,28 +131,31 @@ class WordScorer {
       if (!context.has_ending) look_up(context);
       context.settled += weighted(context.ending.log_probability) + weights_.word_bonus;
       context.history = context.ending.next;
+      if (!is_known(context.word)) context.unknown_characters += context.known_characters;
     }
+    context.known_characters = 0;
     context.word = Trie::kRoot;
     context.lookahead = 0;
     context.has_ending = false;
   }
 
-  // Returns the charge for an unknown spelling.
-  double spell(Context& context, char byte) const {
+  void spell(Context& context, char byte) const {
     match(context, byte);
+    const bool starts_character = (byte & 0xc0) != 0x80;
     context.has_ending = false;
     if (context.word != kOutside) {
       if (const Trie::Node child = lexicon_.child(context.word, byte)) {
         context.word = child;
         context.lookahead = weighted(entries_[child].best) + weights_.word_bonus;
-        return 0;
+        context.known_characters += starts_character;
+        return;
       }
       const double so_far = context.word == Trie::kRoot ? HUGE_VAL : context.lookahead;
       context.lookahead = std::min(so_far, unknown_lookahead_);
       context.word = kOutside;
+      context.unknown_characters += std::exchange(context.known_characters, 0);
     }
-    const bool continues_character = (byte & 0xc0) == 0x80;
-    return continues_character ? 0 : weights_.lm_weight * kUnknownCharacter;
+    context.unknown_characters += starts_character;
   }
 
   void build_lexicon(const std::vector<std::string>& spellings,
