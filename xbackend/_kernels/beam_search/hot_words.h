@@ -45,11 +45,14 @@ class HotWords {
   // The most that one byte can add in rewards and credit, from this state or from any.
   double steepest(State state) const { return std::max(0.0, states_[state].top - credit(state)); }
   double steepest() const { return steepest_; }
+  // Any other byte ends every phrase that has begun.
+  uint64_t next_bytes(State state) const { return states_[state].next_bytes; }
 
  private:
   struct Entry {
     double reward = 0, credit = 0;
     double top = 0;              // the highest reward plus credit of any next state
+    uint64_t next_bytes = 0;
     State suffix = Trie::kRoot;  // the longest proper suffix that is a state too
   };
 
@@ -64,6 +67,7 @@ class HotWords {
       if (state != start_) entry.suffix = after(parent.suffix, trie_.byte(state));
       entry.reward += reward(entry.suffix);
       entry.credit = std::max(entry.credit, credit(entry.suffix));
+      entry.next_bytes = trie_.next_bytes(state) | next_bytes(entry.suffix);
       parent.top = std::max(parent.top, entry.reward + entry.credit);
     }
     for (const State state : order) {

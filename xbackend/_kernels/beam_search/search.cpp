@@ -31,6 +31,13 @@ struct Linear {
   static double limit(double nats) { return std::clamp(nats, -200.0, 200.0); }
   static double from_log(double nats) { return std::exp(nats); }
   static double to_log(double x) { return std::log(x); }
+  // For bounds. It joins the powers of two by straight lines, which are at most 6% too high.
+  static double above(double nats) {
+    const int64_t bits = int64_t((limit(nats) * M_LOG2E + 1023) * 0x1p52);
+    double x;
+    std::memcpy(&x, &bits, sizeof x);
+    return x;
+  }
   static bool needs_rescaling(double best) { return best < 1e-30 || best > 1e30; }
 };
 
@@ -47,6 +54,7 @@ struct Logarithmic {
   static double limit(double nats) { return nats; }
   static double from_log(double nats) { return nats; }
   static double to_log(double x) { return x; }
+  static double above(double nats) { return nats; }
   static bool needs_rescaling(double) { return false; }
 };
 
@@ -89,8 +97,8 @@ struct Prefix {
 
 struct Words {
   WordScorer::Context context;
-  double applied;     // the logarithm of the product of the prefix's factors
-  double ceiling[2];  // of the next factor: for a label within a word, and for one that ends it
+  double applied;                 // the logarithm of the product of the prefix's factors
+  WordScorer::Ceilings ceilings;  // as factors
 };
 
 // One frame's logits, and the terms of its softmax in the same type.
@@ -289,7 +297,7 @@ class BeamSearch final : public Search {
     double most = P::times(highest_reach_[0], normaliser_);
     if (scorer_) {
       most = std::max(most, P::times(highest_reach_[1], normaliser_));
-      most = P::times(most, factor_of(scorer_->highest_gain()));
+      most = P::times(most, P::above(scorer_->highest_gain()));
     }
     const double least = std::max(least_term_, P::over(threshold_, most));
     const int count = least <= P::kOne ? find_labels(kernel, least) : 0;
@@ -339,15 +347,12 @@ class BeamSearch final : public Search {
 
   void extend_by(int label) {
     const double emitted = emission(frame_, label);
-    double most = emitted;
-    int kind = 0;
-    if (scorer_) {
-      most = P::times(most, factor_of(scorer_->gain(label)));
-      kind = scorer_->ends_word(label);
-    }
+    const WordScorer::Token* const token = scorer_ ? &scorer_->token(label) : nullptr;
+    const double most = token ? P::times(emitted, P::above(token->gain)) : emitted;
+    const int kind = token && token->ends_word;
     if (!(P::times(highest_reach_[kind], most) > threshold_)) return;
-    const int count =
-        doubles().find(reach_[kind].data(), size_, P::over(threshold_, most), slots_.data());
+    int count = doubles().find(reach_[kind].data(), size_, P::over(threshold_, most), slots_.data());
+    if (token && token->first_byte) count = without_strays(count, token->first_byte, emitted);
     int added = candidate_count_;
     for (int i = 0; i < count; ++i) {
       const int slot = slots_[i] + 1;
@@ -356,9 +361,11 @@ class BeamSearch final : public Search {
       bool is_new = !(prefix.children >> label % 64 & 1);
       if (options_.classes > 64 && !is_new) is_new = !slot_of(hash_with(prefix.hash, label));
       double score = P::times(now_[slot].before(prefix.label == label), emitted);
-      if (scorer_ && is_new) {
+      if (token) {
+        if (!is_new) continue;
         WordScorer::Context context;
         const double step = scorer_->advance(words_[slot].context, label, context);
+        if (!(P::times(score, P::above(step)) > threshold_)) continue;
         score = P::times(score, P::from_log(P::limit(step)));
       }
       candidates_[added] = {slot, label};
@@ -410,25 +417,36 @@ class BeamSearch final : public Search {
 
   // The words.
 
-  static double factor_of(double gain) { return gain ? P::from_log(P::limit(gain)) : P::kOne; }
-
   Words with_ceilings(const WordScorer::Context& context, double applied) const {
-    const auto ceiling = [&](bool ends_word) {
-      return P::from_log(P::limit(scorer_->ceiling(context, ends_word)));
-    };
-    return {context, applied, {ceiling(false), ceiling(true)}};
+    WordScorer::Ceilings ceilings = scorer_->ceilings(context);
+    for (double* each : {&ceilings.within_word, &ceilings.ending_word, &ceilings.astray}) {
+      *each = P::above(*each);
+    }
+    return {context, applied, ceilings};
+  }
+
+  // Most labels continue no known word. This takes from slots_ the prefixes that cannot pay for it.
+  int without_strays(int count, uint64_t first_byte, double emitted) {
+    int kept = 0;
+    for (int i = 0; i < count; ++i) {
+      const int slot = (slots_[kept] = slots_[i]) + 1;
+      const WordScorer::Ceilings& ceilings = words_[slot].ceilings;
+      const double astray = P::times(P::times(now_[slot].total(), emitted), ceilings.astray);
+      kept += bool(ceilings.next_bytes & first_byte) | (astray > threshold_);
+    }
+    return kept;
   }
 
   void reach_with_ceilings() {
-    double highest[2] = {P::kZero, P::kZero};
+    double within = P::kZero, ending = P::kZero;
     for (int slot = 1; slot <= size_; ++slot) {
-      for (const int kind : {0, 1}) {
-        const double reach = P::times(now_[slot].total(), words_[slot].ceiling[kind]);
-        reach_[kind][slot - 1] = reach;
-        highest[kind] = std::max(highest[kind], reach);
-      }
+      const double total = now_[slot].total();
+      const WordScorer::Ceilings& ceilings = words_[slot].ceilings;
+      within = std::max(within, reach_[0][slot - 1] = P::times(total, ceilings.within_word));
+      ending = std::max(ending, reach_[1][slot - 1] = P::times(total, ceilings.ending_word));
     }
-    std::copy_n(highest, 2, highest_reach_);
+    highest_reach_[0] = within;
+    highest_reach_[1] = ending;
   }
 
   // Upkeep.

@@ -18,9 +18,13 @@ class Trie {
   Node parent(Node node) const { return nodes_[node].parent; }
   char byte(Node node) const { return nodes_[node].byte; }
 
+  // A set of bytes in one number. It may seem to hold others too, which share their bits.
+  static uint64_t bit_of(char byte) { return uint64_t(1) << (byte & 63); }
+  uint64_t next_bytes(Node node) const { return nodes_[node].next_bytes; }
+
   // The root, if there is no such child.
   Node child(Node node, char byte) const {
-    if (!(nodes_[node].children >> (byte & 63) & 1)) return kRoot;
+    if (!(next_bytes(node) & bit_of(byte))) return kRoot;
     return table_[place_of(node, byte)];
   }
 
@@ -36,7 +40,7 @@ class Trie {
 
  private:
   struct Entry {
-    uint64_t children;  // bit (byte % 64) is set for each
+    uint64_t next_bytes;
     Node parent;
     char byte;
   };
@@ -59,7 +63,7 @@ class Trie {
         table_[place_of(nodes_[node].parent, nodes_[node].byte)] = node;
       }
     }
-    nodes_[parent].children |= uint64_t(1) << (byte & 63);
+    nodes_[parent].next_bytes |= bit_of(byte);
     nodes_.push_back({0, parent, byte});
     return table_[place_of(parent, byte)] = Node(size() - 1);
   }

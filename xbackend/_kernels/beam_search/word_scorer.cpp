@@ -15,7 +15,8 @@ WordScorer::WordScorer(std::vector<std::string> spellings,
     const auto count_word = [&](size_t, size_t) { gain += std::max(0.0, weights_.word_bonus); };
     if (ends_word) for_each_word(spelling, count_word);
     highest_gain_ = std::max(highest_gain_, gain);
-    tokens_.push_back({std::move(spelling), ends_word, gain});
+    const uint64_t first_byte = ends_word || spelling.empty() ? 0 : Trie::bit_of(spelling[0]);
+    tokens_.push_back({std::move(spelling), first_byte, ends_word, gain});
   }
 }
 
@@ -60,7 +61,7 @@ WordScorer::Final WordScorer::finish(Context context) const {
   end_word(context);
   if (!model_) return {context.settled, 0};
   const ngram::Scored end = model_->score(context.history, model_->sentence_end());
-  return {context.settled + weighted(end.log_probability), charge(context)};
+  return {context.settled + weighted(end.log_probability), charge(context.unknown_characters)};
 }
 
 double spellable_share(const std::vector<std::string>& spellings, const ngram::Model& model) {

@@ -66,14 +66,32 @@ class WordScorer {
   };
   Final finish(Context context) const;
 
-  // `advance` returns at most ceiling(from, ends_word(label)) + gain(label). No gain is negative.
-  bool ends_word(int label) const { return tokens_[label].ends_word; }
-  double gain(int label) const { return tokens_[label].gain; }
+  // Bounds on what `advance` returns, which are much quicker than calling it. A label adds at most
+  // its gain to the ceiling for its kind. Within a word, one whose first byte is not among
+  // `next_bytes` leaves the lexicon and the hot words, and adds nothing to `astray`.
+  struct Ceilings {
+    double within_word, ending_word, astray;
+    uint64_t next_bytes;
+  };
+  struct Token {
+    std::string spelling;
+    uint64_t first_byte;  // as a set; 0 if `astray` does not apply
+    bool ends_word;
+    double gain;  // 0 or more
+  };
+
+  const Token& token(int label) const { return tokens_[label]; }
   double highest_gain() const { return highest_gain_; }
-  double ceiling(const Context& context, bool ends_word) const {
+
+  Ceilings ceilings(const Context& context) const {
     const double hot = hot_words_.steepest(context.phrase);
-    if (context.word == Trie::kRoot) return hot + (ends_word ? 0 : std::max(0.0, first_lookahead_));
-    return ends_word ? hot + weights_.word_bonus - context.lookahead : hot;
+    const bool begun = context.word != Trie::kRoot;
+    const double leaving = lookahead_outside(context) - context.lookahead;
+    const uint64_t in_lexicon = context.word == kOutside ? 0 : lexicon_.next_bytes(context.word);
+    return {begun ? hot : hot + std::max(0.0, first_lookahead_),
+            begun ? hot + weights_.word_bonus - context.lookahead : hot,
+            leaving - charge(context.known_characters) - hot_words_.credit(context.phrase),
+            in_lexicon | hot_words_.next_bytes(context.phrase)};
   }
 
  private:
@@ -83,12 +101,6 @@ class WordScorer {
   // estimate charges this many nats for each of its characters, times lm_weight.
   static constexpr double kUnknownCharacter = 1.5;
 
-  struct Token {
-    std::string spelling;
-    bool ends_word;
-    double gain;
-  };
-
   struct Entry {
     float best;  // the highest unigram log-probability of a word that starts so
     ngram::WordId word;  // kAbsent if none ends here
@@ -96,11 +108,16 @@ class WordScorer {
 
   double estimate(const Context& context) const {
     return context.settled + context.lookahead + hot_words_.credit(context.phrase) -
-           charge(context);
+           charge(context.unknown_characters);
   }
 
-  double charge(const Context& context) const {
-    return weights_.lm_weight * kUnknownCharacter * context.unknown_characters;
+  double charge(uint32_t characters) const {
+    return weights_.lm_weight * kUnknownCharacter * characters;
+  }
+
+  // Leaving the lexicon never raises the estimate for a word that has begun.
+  double lookahead_outside(const Context& context) const {
+    return std::min(context.word == Trie::kRoot ? HUGE_VAL : context.lookahead, unknown_lookahead_);
   }
 
   bool is_known(Trie::Node word) const {
@@ -150,8 +167,7 @@ class WordScorer {
         context.known_characters += starts_character;
         return;
       }
-      const double so_far = context.word == Trie::kRoot ? HUGE_VAL : context.lookahead;
-      context.lookahead = std::min(so_far, unknown_lookahead_);
+      context.lookahead = lookahead_outside(context);
       context.word = kOutside;
       context.unknown_characters += std::exchange(context.known_characters, 0);
     }
