@@ -104,19 +104,23 @@ def print_header(*cells):
 
 
 def plain(data):
-    """The last column is our best hypothesis's exact log-probability, less the best peer's."""
+    """The last columns are our best hypothesis's mean exact log-probability, less a peer's."""
     makers = contenders.OURS | contenders.PEERS
-    print_header("Input, beam", *makers, "over the fastest", "nats ahead")
+    print_header("Input, beam", *makers, "ratio", "nats over the fastest", "over the likeliest")
     inputs = {"wav2vec2": digits(data)[0], "V=500": synthetic(500), "V=5000": synthetic(5000)}
     for name, utterances in inputs.items():
         for beam in 10, 100:
             runs = {each: make(utterances, beam) for each, make in makers.items()}
             decoded, times = race(runs, len(utterances))
             scores = {each: mean_log_probability(utterances, decoded[each]) for each in makers}
-            ratio = min(times[peer] for peer in contenders.PEERS) / times["xbackend"]
-            lead = scores["xbackend"] - max(scores[peer] for peer in contenders.PEERS)
-            cells = (f"{each:.3g}" for each in times.values())
-            print_row(f"{name}, {beam}", *cells, f"{ratio:.1f}x", f"{lead:.4f}")
+            fastest = min(contenders.PEERS, key=times.get)
+            likeliest = max(contenders.PEERS, key=scores.get)
+            print_row(
+                f"{name}, {beam}",
+                *(f"{each:.3g}" for each in times.values()),
+                f"{times[fastest] / times['xbackend']:.1f}x",
+                *(f"{scores['xbackend'] - scores[peer]:.4f}" for peer in (fastest, likeliest)),
+            )
 
 
 def words(data):
@@ -157,15 +161,19 @@ def scaling(data):
 
     frames = np.concatenate(utterances)
     chunks = np.split(frames[: len(frames) // 10 * 10], len(frames) // 10)
-    stream, times = xb.CTCDecoder(tokens, lm=data / "digits.arpa").stream(), []
-    for _ in range(400):
-        start = time.perf_counter()
-        for chunk in chunks:
-            stream.feed(chunk)
-        times.append(1000 * (time.perf_counter() - start) / len(chunks))
-    rounds = 4, 40, 400
-    print_header("Frames so far", *(f"{10 * len(chunks) * each:,}" for each in rounds))
-    print_row("ms for 10 more", *(f"{min(times[each - 3 : each]):.3g}" for each in rounds))
+
+    decoder = xb.CTCDecoder(tokens, lm=data / "digits.arpa")
+
+    def after(rounds):
+        stream = decoder.stream()
+        for _ in range(rounds):
+            stream.feed(frames)
+        return lambda: [stream.feed(chunk).score for chunk in chunks]
+
+    # The short stream is new each time, since timing it makes it longer.
+    runs = {"0": lambda: after(0)(), f"{400 * len(frames):,}": after(400)}
+    print_header("Frames before", *runs)
+    print_row("ms for 10 frames", *(f"{ms:.3g}" for ms in race(runs, len(chunks))[1].values()))
 
 
 def main():

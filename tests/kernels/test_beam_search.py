@@ -134,7 +134,7 @@ TOKENS = ["<blank>", " ", "a", "b", "c"]
 @pytest.mark.parametrize("prune", [None, 10])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_chunking_gives_the_whole(build, seed, prune):
-    decoder = xb.CTCDecoder(TOKENS, beam=4, nbest=4, prune=prune, hotwords=["ab c"])
+    decoder = xb.CTCDecoder(TOKENS, beam=4, nbest=2, prune=prune, hotwords=["ab c"])
     logits = noise(1500, 5, seed=seed).astype("f4")
     ends = [0, *np.sort(np.random.default_rng(seed).integers(0, 1500, 40)), 1500]
     stream = decoder.stream()
@@ -144,6 +144,18 @@ def test_any_chunking_gives_the_whole(build, seed, prune):
     for index in 0, 7, 20:
         assert so_far[index] == decoder(logits[None, : ends[index]])[0][0]
     assert pickle.loads(pickle.dumps(so_far[9])) == so_far[9]
+
+
+def test_old_near_ties_leave_room_for_the_present():
+    """Six early near ties make 64 variants, and the last word needs a second-best start."""
+    early, clear = [2, 1] * 6, [4, 2, 3, 1] * 6
+    logits = spoken([*early, *clear, 2, 3, 3, 3, 3], 5)
+    logits[0, 0:24:4, 3] = 29.99
+    logits[0, -10, 4] = 27
+    for nbest in 1, 2:
+        (found,) = xb.CTCDecoder(TOKENS, beam=8, nbest=nbest, hotwords=["cbbbb"])(logits)
+        assert found[0].labels == [*early, *clear, 4, 3, 3, 3, 3]
+        assert [found[0].score - each.score for each in found] == pytest.approx([0, 0.01][:nbest])
 
 
 @pytest.mark.parametrize("tokens", [None, TOKENS])
@@ -198,18 +210,18 @@ def test_the_fallback_has_no_decoder(monkeypatch):
 
 def test_the_extension_checks_its_arguments():
     native, logits, counts = extension.native, np.zeros((1, 2, 3)), np.int32([2])
-    decoder = native.make_decoder(4, 1.0, (b"", b"a", b" "), None, (b"a",), 1, 1, 1)
+    decoder = native.make_decoder(4, 1, 1.0, (b"", b"a", b" "), None, (b"a",), 1, 1, 1)
     stream = native.start_stream("portable", decoder, 0, 3)
     for call, arguments in [
-        (native.make_decoder, (0, 1.0, (), None, (), 1, 1, 1)),
-        (native.make_decoder, (4, np.nan, (), None, (), 1, 1, 1)),
-        (native.make_decoder, (4, 1.0, (), None, (), np.nan, 1, 1)),
-        (native.make_decoder, (4, 1.0, ("a",), None, (b"a",), 1, 1, 1)),
-        (native.make_decoder, (4, 1.0, (), decoder, (), 1, 1, 1)),
-        (native.beam_search, ("portable", 1, False, stream, logits, counts, 0, 1)),
-        (native.beam_search, ("portable", 1, False, decoder, logits[..., :2], counts, 0, 1)),
-        (native.beam_search, ("portable", 1, False, decoder, logits, counts, 3, 1)),
-        (native.beam_search, ("portable", 1, False, decoder, logits, counts, 0, -1)),
+        (native.make_decoder, (0, 1, 1.0, (), None, (), 1, 1, 1)),
+        (native.make_decoder, (4, 1, np.nan, (), None, (), 1, 1, 1)),
+        (native.make_decoder, (4, 1, 1.0, (), None, (), np.nan, 1, 1)),
+        (native.make_decoder, (4, 1, 1.0, ("a",), None, (b"a",), 1, 1, 1)),
+        (native.make_decoder, (4, 1, 1.0, (), decoder, (), 1, 1, 1)),
+        (native.beam_search, ("portable", 1, False, stream, logits, counts, 0)),
+        (native.beam_search, ("portable", 1, False, decoder, logits[..., :2], counts, 0)),
+        (native.beam_search, ("portable", 1, False, decoder, logits, counts, 3)),
+        (native.make_decoder, (4, 0, 1.0, (), None, (), 1, 1, 1)),
         (native.feed_stream, (stream, np.zeros((2, 4)), 1)),
         (native.feed_stream, (stream, np.zeros((2, 3), "f2"), 1)),
         (native.feed_stream, (stream, np.full((2, 3), np.nan), 1)),

@@ -71,7 +71,7 @@ class CTCDecoder:
         hotword_bonus: float = 10.0,
     ) -> None:
         cpu.build()
-        beam, self._nbest = _read_widths(beam, nbest)
+        beam, nbest = _read_widths(beam, nbest)
         self._blank = whole_number("blank", blank)
         if prune is not None and not is_within(prune, 0):
             raise ArgumentError(
@@ -97,7 +97,7 @@ class CTCDecoder:
                 model = read_arpa(lm)
                 _check_spelling(model, vocabulary)
         nats = math.inf if prune is None else prune
-        self._search = cpu.BeamSearch(beam, nats, spellings, model, phrases, weights)
+        self._search = cpu.BeamSearch(beam, nbest, nats, spellings, model, phrases, weights)
         self._make_again = functools.partial(
             type(self),
             vocabulary.tokens if vocabulary else None,
@@ -138,7 +138,7 @@ class CTCDecoder:
         blank, vocabulary = _read_blank(shape, self._blank, self._vocabulary), self._vocabulary
         frame_counts = shape.read_frame_counts(input_lengths)
         host = arguments.batch_major(_on_host(logits), layout)
-        found = self._search.run(host, frame_counts, blank, self._nbest, backend.threads())
+        found = self._search.run(host, frame_counts, blank, backend.threads())
         if [] in found:
             utterance = found.index([])
             check_peaks(utterance, host[utterance, : frame_counts[utterance]].max(axis=1))
@@ -160,16 +160,16 @@ class CTCDecoder:
             >>> stream.finish()[0].text
             'no'
         """
-        return DecodingStream(self._search, self._nbest, self._blank, self._vocabulary)
+        return DecodingStream(self._search, self._blank, self._vocabulary)
 
 
 class DecodingStream:
     """One utterance in chunks. Any chunking gives the result of the whole, to the last bit."""
 
     def __init__(
-        self, search: cpu.BeamSearch, nbest: int, blank: int, vocabulary: Vocabulary | None
+        self, search: cpu.BeamSearch, blank: int, vocabulary: Vocabulary | None
     ) -> None:
-        self._search, self._nbest, self._blank, self._vocabulary = search, nbest, blank, vocabulary
+        self._search, self._blank, self._vocabulary = search, blank, vocabulary
         self._lock = threading.Lock()
         self._running: cpu.RunningSearch | None = None  # from the first chunk on
         self._classes = self._frame_count = 0
@@ -212,7 +212,7 @@ class DecodingStream:
                 self._classes = len(self._vocabulary.tokens) if self._vocabulary else 1
                 blank = self._blank % self._classes
                 self._running = cpu.RunningSearch(self._search, blank, self._classes)
-            found = self._running.feed(np.empty((0, self._classes)), self._nbest)
+            found = self._running.feed(np.empty((0, self._classes)), self._search.nbest)
         return [
             Hypothesis(score, ctc, bytes(spans), self._vocabulary) for score, ctc, spans in found
         ]

@@ -15,14 +15,14 @@ namespace {
 struct Decoder {
   static constexpr char kName[] = "xbackend.Decoder";
 
-  int beam;
+  int beam, nbest;
   double prune;
   std::unique_ptr<const WordScorer> words;
 
   SearchOptions options(int blank, ptrdiff_t classes) const {
     require(blank >= 0 && blank < classes && classes <= 1 << 29, "blank is out of range");
     require(!words || words->classes() == classes, "there must be a token for each class");
-    return {beam, blank, int(classes), prune, words.get()};
+    return {beam, nbest, blank, int(classes), prune, words.get()};
   }
 };
 
@@ -99,13 +99,13 @@ PyObject* make_decoder(PyObject* arguments) {
   auto decoder = std::make_shared<Decoder>();
   PyObject *spellings_object, *model_object, *phrases_object;
   WordWeights weights;
-  if (!PyArg_ParseTuple(arguments, "idOOOddd", &decoder->beam, &decoder->prune, &spellings_object,
-                        &model_object, &phrases_object, &weights.lm_weight, &weights.word_bonus,
-                        &weights.hotword_bonus)) {
+  if (!PyArg_ParseTuple(arguments, "iidOOOddd", &decoder->beam, &decoder->nbest, &decoder->prune,
+                        &spellings_object, &model_object, &phrases_object, &weights.lm_weight,
+                        &weights.word_bonus, &weights.hotword_bonus)) {
     return nullptr;
   }
-  require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam && decoder->prune >= 0,
-          "beam or prune is out of range");
+  require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam, "beam is out of range");
+  require(decoder->nbest >= 1 && decoder->prune >= 0, "nbest or prune is out of range");
   for (const double weight : {weights.lm_weight, weights.word_bonus, weights.hotword_bonus}) {
     require(std::abs(weight) < 1e30, "a weight is out of range");
   }
@@ -146,7 +146,7 @@ struct Result {
 
 // An utterance gets no results if one of its frames has no softmax.
 std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOptions& options,
-                                              const InstructionSet& kernels, int nbest) {
+                                              const InstructionSet& kernels) {
   const std::vector<Utterance>& all = batch.utterances;
   // The longest start first, so that the threads end together.
   std::vector<size_t> order(all.size());
@@ -171,7 +171,7 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
       const Frames frames = {utterance.logits, utterance.logits_stride, utterance.frames,
                              batch.number_bytes == 4};
       if (!search->advance(frames)) return;
-      for (const Found& found : search->best(nbest)) {
+      for (const Found& found : search->best(options.nbest)) {
         results[order[rank]].push_back({found, search->spans().read(found.spans)});
       }
     } catch (const std::exception&) {
@@ -185,13 +185,11 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
 PyObject* beam_search(PyObject* arguments) {
   Settings settings = {};
   PyObject *handle, *logits_object, *frame_counts;
-  int blank, nbest;
-  if (!PyArg_ParseTuple(arguments, "sipOOOii", &settings.build, &settings.threads,
-                        &settings.shares_openmp, &handle, &logits_object, &frame_counts, &blank,
-                        &nbest)) {
+  int blank;
+  if (!PyArg_ParseTuple(arguments, "sipOOOi", &settings.build, &settings.threads,
+                        &settings.shares_openmp, &handle, &logits_object, &frame_counts, &blank)) {
     return nullptr;
   }
-  require(nbest >= 1, "nbest is out of range");
   const Array logits(logits_object, "logits", 'f', 3);
   const Batch batch = read_frames(settings, logits, frame_counts);
   const SearchOptions options = unwrap<const Decoder>(handle)->options(blank, logits.size(2));
@@ -199,7 +197,7 @@ PyObject* beam_search(PyObject* arguments) {
   std::vector<std::vector<Result>> results;
   {
     const WithoutGil released;
-    results = search_batch(batch, options, kernels, nbest);
+    results = search_batch(batch, options, kernels);
   }
   return list_of(results.size(), [&](size_t b) {
     return list_of(results[b].size(), [&](size_t rank) {
@@ -223,19 +221,19 @@ PyObject* start_stream(PyObject* arguments) {
 
 PyObject* feed_stream(PyObject* arguments) {
   PyObject *handle, *logits_object;
-  int nbest;
-  if (!PyArg_ParseTuple(arguments, "OOi", &handle, &logits_object, &nbest)) return nullptr;
+  int count;
+  if (!PyArg_ParseTuple(arguments, "OOi", &handle, &logits_object, &count)) return nullptr;
   Stream& stream = *unwrap<Stream>(handle);
   const Array logits(logits_object, "logits", 'f', 2);
   const bool single = logits.item_bytes() == 4;
   logits.expect(single ? 4 : 8, {logits.size(0), stream.classes});
-  require(nbest >= 1, "nbest is out of range");
+  require(count >= 1, "count is out of range");
   const std::vector<Found> found = stream.locked([&] {
     require(logits.size(0) < INT32_MAX - stream.frame_count, "the stream is too long");
     stream.frame_count += logits.size(0);
     const Frames frames = {logits.bytes(), logits.stride(0), int(logits.size(0)), single};
     require(stream.search->advance(frames), "a frame has no softmax");
-    return stream.search->best(nbest);
+    return stream.search->best(count);
   });
   return list_of(found.size(), [&](size_t rank) {
     return Py_BuildValue("ddi", found[rank].score, found[rank].ctc_score, found[rank].spans);

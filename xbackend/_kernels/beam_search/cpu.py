@@ -72,21 +72,23 @@ class BeamSearch:
     def __init__(
         self,
         beam: int,
+        nbest: int,
         prune: float,
         spellings: Iterable[bytes],
         model: NgramModel | None,
         phrases: Iterable[bytes],
         weights: Weights,
     ) -> None:
+        self.nbest = nbest
         self.handle = extension.native.make_decoder(
-            beam, prune, tuple(spellings), model and model.handle, tuple(phrases), *weights
+            beam, nbest, prune, tuple(spellings), model and model.handle, tuple(phrases), *weights
         )
 
     def run(
-        self, logits: HostArray, frame_counts: Int32Array, blank: int, nbest: int, threads: Threads
+        self, logits: HostArray, frame_counts: Int32Array, blank: int, threads: Threads
     ) -> list[list[Found]]:
         """Decode (B, T, V). An utterance with a frame that has no softmax gets an empty list."""
-        arguments = self.handle, _rows(logits), frame_counts, blank, nbest
+        arguments = self.handle, _rows(logits), frame_counts, blank
         try:
             return extension.native.beam_search(build(), *threads, *arguments)
         except MemoryError:
@@ -99,10 +101,10 @@ class RunningSearch:
     def __init__(self, search: BeamSearch, blank: int, classes: int) -> None:
         self._handle = extension.native.start_stream(build(), search.handle, blank, classes)
 
-    def feed(self, logits: HostArray, nbest: int) -> list[Found]:
-        """Take (T, V), in which every frame has a softmax, and give the best so far."""
+    def feed(self, logits: HostArray, count: int) -> list[Found]:
+        """Take (T, V), in which every frame has a softmax, and give the `count` best so far."""
         try:
-            found = extension.native.feed_stream(self._handle, _rows(logits), nbest)
+            found = extension.native.feed_stream(self._handle, _rows(logits), count)
         except MemoryError:
             raise _too_large() from None
         return [(score, ctc, _KeptSpans(self._handle, number)) for score, ctc, number in found]

@@ -13,6 +13,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <tuple>
 
 #include "word_scorer.h"
 
@@ -60,8 +61,8 @@ struct Logarithmic {
 
 // A prefix is known by a 64-bit hash of its labels, so that one that leaves the beam and comes
 // back still finds its children. For a given label this is a bijection.
-uint64_t hash_with(uint64_t prefix, int label) {
-  uint64_t x = (prefix + uint64_t(label) + 1) * 0x9e3779b97f4a7c15;
+uint64_t hash_with(uint64_t prefix, uint32_t label) {
+  uint64_t x = (prefix + label + 1) * 0x9e3779b97f4a7c15;
   x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
   return x ^ x >> 32;
 }
@@ -88,6 +89,7 @@ struct State {
 
 struct Prefix {
   uint64_t hash, parent_hash;
+  uint64_t recent;    // a hash of the last eight labels
   uint64_t children;  // bit (label % 64) is set for each child in the beam
   double factor;
   int32_t label;   // the last one; the blank, for the empty prefix
@@ -149,7 +151,7 @@ class BeamSearch final : public Search {
     const Path none = {-HUGE_VAL, {0, kNoLabel, 0, 0, SpanStore::kNothing}};
     now_[0] = next_[0] = {{P::kZero, P::kZero, P::kZero}, {none, none}, false};
     now_[1] = {{P::kOne, P::kOne, P::kZero}, {{0, none.last}, none}, false};
-    prefixes_[1] = {1, 0, 0, P::kOne, options_.blank, 0, false};
+    prefixes_[1] = {1, 0, 0, 0, P::kOne, options_.blank, 0, false};
     if (scorer_) words_[1] = with_ceilings(scorer_->start(), 0);
     link();
   }
@@ -172,6 +174,7 @@ class BeamSearch final : public Search {
         frame_ = block[t];
         normaliser_ = P::kIsLog ? std::log(frame_.inverse_total) : frame_.inverse_total;
         if (spans_.is_full()) collect_spans();
+        if (frame_count_ % 16 == 15 && options_.prune < HUGE_VAL) drop_old_variants();
         stay();
         extend(kernel);
         if (candidate_count_) admit();
@@ -329,7 +332,9 @@ class BeamSearch final : public Search {
         new_words_[i] = with_ceilings(context, words_[slot].applied + step);
         factor = P::from_log(step);
       }
-      new_prefixes_[i] = {hash_with(parent.hash, label), parent.hash, 0, factor, label, 0, repeat};
+      const uint64_t hash = hash_with(parent.hash, label);
+      const uint64_t recent = parent.recent << 8 ^ hash_with(0, label);
+      new_prefixes_[i] = {hash, parent.hash, recent, 0, factor, label, 0, repeat};
       const Path& from = now_[slot].path_before(repeat);
       const double score = scores_[old_size + i];
       const Span span = {frame_.probability(label), label, frame_count_, frame_count_ + 1,
@@ -451,6 +456,24 @@ class BeamSearch final : public Search {
 
   // Upkeep.
 
+  // Prefixes that differ only long ago keep their ratio from now on. On a long recording such near
+  // ties would fill the beam, and leave no room for the present. So each group keeps only `nbest`.
+  void drop_old_variants() {
+    variants_.clear();
+    for (int slot = 1; slot <= size_; ++slot) {
+      uint64_t present = hash_with(prefixes_[slot].recent, now_[slot].best_path().last.start);
+      if (scorer_) {
+        for (const uint32_t part : words_[slot].context.future()) present = hash_with(present, part);
+      }
+      variants_.emplace_back(present, -now_[slot].total(), slot);
+    }
+    std::sort(variants_.begin(), variants_.end());
+    for (int i = options_.nbest; i < size_; ++i) {
+      const auto [present, score, slot] = variants_[i];
+      if (present == std::get<0>(variants_[i - options_.nbest])) now_[slot] = now_[0];
+    }
+  }
+
   // Finds each prefix's parent and children.
   void link() {
     std::memset(table_.data(), 0, (table_mask_ + 1) * sizeof table_[0]);
@@ -529,6 +552,7 @@ class BeamSearch final : public Search {
   std::vector<Words> words_, new_words_;
   std::vector<int32_t> table_;  // of slots, by hash
   size_t table_mask_ = 0;
+  std::vector<std::tuple<uint64_t, double, int32_t>> variants_;
   SpanStore spans_;
 
   const int block_frames_;

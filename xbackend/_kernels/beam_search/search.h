@@ -14,7 +14,7 @@ class WordScorer;
 struct SearchOptions {
   static constexpr int kWidestBeam = 1 << 22;
 
-  int beam, blank, classes;
+  int beam, nbest, blank, classes;
   double prune;             // in nats, or infinity
   const WordScorer* words;  // null with neither a language model nor hot words
 };

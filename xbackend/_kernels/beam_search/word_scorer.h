@@ -8,6 +8,7 @@
 // is never part of a final score.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <memory>
 #include <utility>
@@ -35,6 +36,9 @@ class WordScorer {
     ngram::State history;
     ngram::Scored ending;  // of the unfinished word if it ended here, once has_ending is set
     bool has_ending;
+
+    // Contexts that agree in these add the same to any continuation.
+    auto future() const { return std::array{known_characters, phrase, word, history}; }
   };
 
   // `model` may be null. There is a spelling for each class.
