@@ -293,6 +293,8 @@ def test_the_tokens_need_not_spell_every_word(tmp_path):
         ({"tokens": {"a": 1, "_": 0}}, UnsupportedTypeError, "order of the classes"),
         ({"tokens": 4}, UnsupportedTypeError, "list of strings"),
         ({"tokens": [" ", "a", "b", ""]}, ArgumentError, "Pass blank=3"),
+        ({"tokens": ["a", "|", "[PAD]", "b"]}, ArgumentError, "Pass blank=2"),
+        ({"tokens": ["<unk>", "a", "b", "<blk>"]}, ArgumentError, "Pass blank=3"),
         ({"tokens": "_ab"}, ArgumentError, "3 tokens, but .* V=4"),
         ({"blank": 4}, ArgumentError, "blank is 4, but there are 4 tokens"),
         ({"blank": 4, "tokens": None}, ArgumentError, "blank is 4, but .* V=4"),

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from xbackend._kernels.problem import widened
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 _LARGEST_WEIGHT = 1e6
+_LEAST_SHARE = 0.01  # of a model's probability, on the words that the tokens spell
 
 
 class CTCDecoder:
@@ -38,7 +39,7 @@ class CTCDecoder:
         nbest: The most hypotheses to return for an utterance. It cannot exceed `beam`.
         blank: The blank's class. A negative one counts from the end.
         prune: A label is not tried on a frame where it is this many nats below the best class.
-            None tries all.
+            None turns off all pruning but the beam's.
         lm: The path of an ARPA file, plain or gzipped.
         lm_weight: The factor on the language model's natural log-probability.
         word_bonus: What each word adds to the score, when there is an `lm`.
@@ -280,8 +281,9 @@ def _check_spelling(model: NgramModel, vocabulary: Vocabulary) -> None:
         return
     texts = [spelling.decode(errors="replace") for spelling in spellings]
 
-    def helps(change: Any) -> bool:
-        return cpu.share_spelled([change(text).encode() for text in texts], model) > 2 * share
+    def helps(change: Callable[[str], str]) -> bool:
+        changed = [change(text).encode() for text in texts]
+        return cpu.share_spelled(changed, model) > max(2 * share, _LEAST_SHARE)
 
     if helps(str.lower) or helps(str.upper):
         fix = "The letter case differs: convert the tokens, or the model, to the other's."
@@ -290,7 +292,7 @@ def _check_spelling(model: NgramModel, vocabulary: Vocabulary) -> None:
             "No token is a space, '|' or SentencePiece's mark, or the script has no spaces. Each "
             "token or character is then a word, and the model must be one of those."
         )
-    elif share < 0.01:
+    elif share < _LEAST_SHARE:
         fix = "Use a model of the words that the tokens spell, rather than of tokens or phones."
     else:
         return

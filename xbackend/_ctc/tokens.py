@@ -8,12 +8,12 @@ from xbackend.errors import ArgumentError, UnsupportedTypeError
 _MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's space
 _SPECIAL = re.compile(r"<\S+>|\[\S+\]")
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
-# The special tokens that stand for no sound, without their brackets.
-_SILENT = {"s", "/s", "sos", "eos", "bos", "sos/eos", "cls", "sep", "mask", "pad", "space"}
-_BLANKS = {"blank", "blk", "b", "eps", "ctc_blank"}
-# Kana and Chinese characters.
+# Special tokens, without their brackets: the blank's names, and all that stand for no sound.
+_BLANKS = {"blank", "blk", "ctc_blank"}
+_SILENT = _BLANKS | {"pad", "eps", "space", "s", "/s", "sos", "eos", "bos", "sos/eos", "cls", "sep"}
+# A kana or a Chinese character.
 _UNSPACED = re.compile(
-    "[\u3005-\u3007\u3041-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+    "([\u3005-\u3007\u3041-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff])"
 )
 
 # A spelling is UTF-8. A word ends at a space, or at this byte, which the text does not show.
@@ -41,12 +41,12 @@ def _decode(spelling: bytes) -> str:
 
 def _with_breaks(text: str) -> bytes:
     """Makes each character of a script that has no spaces a word."""
-    parts = re.split(f"({_UNSPACED.pattern})", re.sub(r"\s+", " ", text))
+    parts = _UNSPACED.split(re.sub(r"\s+", " ", text))
     return _BREAK.join(map(_encode, parts))
 
 
-def _is_named_blank(token: str) -> bool:
-    return not token or (bool(_SPECIAL.fullmatch(token)) and token[1:-1].lower() in _BLANKS)
+def _special_name(token: str) -> str | None:
+    return token[1:-1].lower() if _SPECIAL.fullmatch(token) else None
 
 
 class Vocabulary:
@@ -77,11 +77,14 @@ class Vocabulary:
         self._spellings[self.blank] = b""
 
     def _check_blank(self) -> None:
+        """A wrong blank would give fluent nonsense, so refuse one that the tokens contradict."""
         token = self.tokens[self.blank]
-        if not (token.isalnum() or token in (" ", "|", _MARK)):
+        if _special_name(token) in _BLANKS:
             return
+        is_text = bool(re.fullmatch(f"[a-zA-Z' |{_MARK}]", token))
         for label, other in enumerate(self.tokens):
-            if _is_named_blank(other):
+            name = _special_name(other)
+            if name in _BLANKS or (is_text and (name == "pad" or not other)):
                 raise ArgumentError(
                     f"The blank is class {self.blank}, whose token is {token!r}, but class {label} "
                     f"is {other!r}. Pass blank={label}."
@@ -92,10 +95,9 @@ class Vocabulary:
             return re.sub(rb"\s", b" ", bytes.fromhex(byte[1]))
         if token == self._mark:
             return b" "
-        if _SPECIAL.fullmatch(token):
-            is_silent = token[1:-1].lower() in _SILENT or _is_named_blank(token)
-            if is_silent:
-                return b" " if self.has_spaces else _BREAK
+        if (name := _special_name(token)) in _SILENT:
+            return b" " if self.has_spaces else _BREAK
+        if name:
             return b" %s " % _encode(token)
         if self.has_spaces:
             return _with_breaks(token.replace(_MARK, " "))
