@@ -1,8 +1,13 @@
-"""The beam search on each framework's arrays, with the loss's checks."""
+"""The beam search on each framework's arrays, with the loss's checks, and on real speech."""
+
+import json
+import math
+import string
 
 import numpy as np
 import pytest
 from ctc.cases import random_logits, variable
+from ctc.search_references import spoken
 
 import xbackend as xb
 
@@ -46,3 +51,47 @@ def test_bad_input_gets_the_loss_s_error(logits, options):
     with pytest.raises(of_loss.type) as of_decoder:
         xb.CTCDecoder()(logits, **options)
     assert str(of_decoder.value) == str(of_loss.value)
+
+
+LETTERS = ["", " ", *string.ascii_lowercase, "'"]
+
+
+@pytest.mark.parametrize(
+    ("name", "log10"),
+    [("flashlight_200k_words", -19.5123), ("kenlm_test", -67.3689), ("kenlm_no_unk", -306.3776)],
+)
+def test_scores_are_kenlm_s(shared_data, name, log10):
+    lm, text = shared_data / "decoding" / f"{name}.arpa", "the cat sat on the mat"
+    logits = spoken([LETTERS.index(letter) for letter in text], len(LETTERS), 1e4)
+    ((best,),) = xb.CTCDecoder(LETTERS, lm=lm, lm_weight=1, word_bonus=0)(logits)
+    assert best.text == text
+    assert (best.score - best.ctc_score) / math.log(10) == pytest.approx(log10, abs=1e-4)
+
+
+def test_a_librispeech_sentence(shared_data):
+    logits = np.float32([json.loads((shared_data / "decoding/libri_logits.json").read_text())])
+    lm = shared_data / "decoding/flashlight_200k_words.arpa"
+    assert xb.CTCDecoder([*LETTERS[1:], ""], blank=-1, lm=lm)(logits)[0][0].text == (
+        "i have a good deal of will you remember and what i have set my mind upon no doubt i shall "
+        "some day achieve"
+    )
+
+
+def word_errors(reference, text):
+    row = list(range(len(text.split()) + 1))
+    for word in reference.split():
+        above, row = row, [row[0] + 1]
+        for index, other in enumerate(text.split()):
+            row.append(min(above[index] + (word != other), above[index + 1] + 1, row[-1] + 1))
+    return row[-1]
+
+
+@pytest.mark.parametrize(("source", "peer_s_errors"), [("lm", 30), ("hotwords", 29)])
+def test_spoken_digits(shared_data, source, peer_s_errors):
+    """Of their 114 words, greedy decoding misses 58. The peer is ctc-beam-decoder 0.2.0."""
+    file = np.load(shared_data / "decoding/wav2vec2_digits.npz")
+    references = file["references"].tolist()
+    sources = {"lm": shared_data / "decoding/digits.arpa", "hotwords": " ".join(references).split()}
+    decoder = xb.CTCDecoder(file["vocab"], **{source: sources[source]})
+    texts = [nbest[0].text for nbest in decoder(file["logits"], file["lengths"])]
+    assert sum(map(word_errors, references, texts)) <= peer_s_errors

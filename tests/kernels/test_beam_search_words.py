@@ -1,10 +1,8 @@
 """What the beam search does with tokens: text, timed words, a language model and hot words."""
 
 import itertools
-import json
 import math
 import pickle
-import string
 
 import numpy as np
 import pytest
@@ -311,27 +309,3 @@ def test_the_tokens_need_not_spell_every_word(tmp_path):
 def test_mistakes(arguments, error, message):
     with pytest.raises(error, match=message):
         xb.CTCDecoder(**{"tokens": CHARACTERS} | arguments)(noise(1, 3, 4))
-
-
-LETTERS = ["", " ", *string.ascii_lowercase, "'"]
-
-
-@pytest.mark.parametrize(
-    ("name", "log10"),
-    [("flashlight_200k_words", -19.5123), ("kenlm_test", -67.3689), ("kenlm_no_unk", -306.3776)],
-)
-def test_scores_are_kenlm_s(shared_data, name, log10):
-    lm, text = shared_data / "decoding" / f"{name}.arpa", "the cat sat on the mat"
-    logits = spoken([LETTERS.index(letter) for letter in text], len(LETTERS), 1e4)
-    ((best,),) = xb.CTCDecoder(LETTERS, lm=lm, lm_weight=1, word_bonus=0)(logits)
-    assert best.text == text
-    assert (best.score - best.ctc_score) / math.log(10) == pytest.approx(log10, abs=1e-4)
-
-
-def test_a_librispeech_sentence(shared_data):
-    logits = np.float32([json.loads((shared_data / "decoding/libri_logits.json").read_text())])
-    lm = shared_data / "decoding/flashlight_200k_words.arpa"
-    assert xb.CTCDecoder([*LETTERS[1:], ""], blank=-1, lm=lm)(logits)[0][0].text == (
-        "i have a good deal of will you remember and what i have set my mind upon no doubt i shall "
-        "some day achieve"
-    )

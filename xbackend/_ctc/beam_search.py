@@ -167,9 +167,7 @@ class CTCDecoder:
 class DecodingStream:
     """One utterance in chunks. Any chunking gives the result of the whole, to the last bit."""
 
-    def __init__(
-        self, search: cpu.BeamSearch, blank: int, vocabulary: Vocabulary | None
-    ) -> None:
+    def __init__(self, search: cpu.BeamSearch, blank: int, vocabulary: Vocabulary | None) -> None:
         self._search, self._blank, self._vocabulary = search, blank, vocabulary
         self._lock = threading.Lock()
         self._running: cpu.RunningSearch | None = None  # from the first chunk on

@@ -104,7 +104,8 @@ PyObject* make_decoder(PyObject* arguments) {
                         &weights.word_bonus, &weights.hotword_bonus)) {
     return nullptr;
   }
-  require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam, "beam is out of range");
+  require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam,
+          "beam is out of range");
   require(decoder->nbest >= 1 && decoder->prune >= 0, "nbest or prune is out of range");
   for (const double weight : {weights.lm_weight, weights.word_bonus, weights.hotword_bonus}) {
     require(std::abs(weight) < 1e30, "a weight is out of range");
@@ -154,7 +155,8 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
   std::sort(order.begin(), order.end(),
             [&](size_t a, size_t b) { return all[a].frames > all[b].frames; });
   double nanoseconds = 0;
-  for (const Utterance& each : all) nanoseconds += each.frames * (each.classes + 20.0 * options.beam);
+  for (const Utterance& each : all)
+    nanoseconds += each.frames * (each.classes + 20.0 * options.beam);
   constexpr double kWorthAThread = 25000;
   const int workers = int(std::clamp(nanoseconds / kWorthAThread, 1.0, 1.0 * batch.threads.count));
 

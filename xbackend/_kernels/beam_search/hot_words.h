@@ -51,7 +51,7 @@ class HotWords {
  private:
   struct Entry {
     double reward = 0, credit = 0;
-    double top = 0;              // the highest reward plus credit of any next state
+    double top = 0;  // the highest reward plus credit of any next state
     uint64_t next_bytes = 0;
     State suffix = Trie::kRoot;  // the longest proper suffix that is a state too
   };

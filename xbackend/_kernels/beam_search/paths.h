@@ -72,7 +72,8 @@ class SpanStore {
   // A kept list, from its first label on.
   std::vector<Span> read(int32_t last) const {
     std::vector<Span> spans;
-    for (; kept_[~last].label != kNoLabel; last = spans.back().before) spans.push_back(kept_[~last]);
+    for (; kept_[~last].label != kNoLabel; last = spans.back().before)
+      spans.push_back(kept_[~last]);
     std::reverse(spans.begin(), spans.end());
     return spans;
   }

@@ -15,49 +15,11 @@
 #include <cstring>
 #include <tuple>
 
+#include "probabilities.h"
 #include "word_scorer.h"
 
 namespace xb {
 namespace {
-
-// Probabilities as they are, which needs no exp or log for a hypothesis. A prefix is lost when it
-// falls some 650 nats behind the best, or takes a float32 class that is 87 nats behind.
-struct Linear {
-  static constexpr bool kIsLog = false;
-  static constexpr double kZero = 0, kOne = 1;
-  static constexpr double kWidestPrune = 50, kLargestBonus = 50;
-  static double plus(double a, double b) { return a + b; }
-  static double times(double a, double b) { return a * b; }
-  static double over(double a, double b) { return a / b; }
-  static double limit(double nats) { return std::clamp(nats, -200.0, 200.0); }
-  static double from_log(double nats) { return std::exp(nats); }
-  static double to_log(double x) { return std::log(x); }
-  // For bounds. It joins the powers of two by straight lines, which are at most 6% too high.
-  static double above(double nats) {
-    const int64_t bits = int64_t((limit(nats) * M_LOG2E + 1023) * 0x1p52);
-    double x;
-    std::memcpy(&x, &bits, sizeof x);
-    return x;
-  }
-  static bool needs_rescaling(double best) { return best < 1e-30 || best > 1e30; }
-};
-
-// Their logarithms, which lose nothing.
-struct Logarithmic {
-  static constexpr bool kIsLog = true;
-  static constexpr double kZero = -HUGE_VAL, kOne = 0;
-  static double plus(double a, double b) {
-    const double high = std::max(a, b), low = std::min(a, b);
-    return low > high - 40 ? high + std::log1p(std::exp(low - high)) : high;
-  }
-  static double times(double a, double b) { return a + b; }
-  static double over(double a, double b) { return a - b; }
-  static double limit(double nats) { return nats; }
-  static double from_log(double nats) { return nats; }
-  static double to_log(double x) { return x; }
-  static double above(double nats) { return nats; }
-  static bool needs_rescaling(double) { return false; }
-};
 
 // A prefix is known by a 64-bit hash of its labels, so that one that leaves the beam and comes
 // back still finds its children. For a given label this is a bijection.
@@ -74,10 +36,10 @@ struct Path {
 
 // What a frame changes of a prefix.
 struct State {
-  // The members are arrays, since an index is quicker than a branch that cannot be predicted.
+  // These are arrays, since an index is quicker than a branch that cannot be predicted.
   enum { kTotal, kInBlank, kInLabel };
   double sums[3];
-  Path paths[2];  // the best that end in a blank, and in the label
+  Path paths[2];       // the best that end in a blank, and in the label
   bool ends_in_label;  // whether the second of those is the better
 
   double total() const { return sums[kTotal]; }
@@ -356,7 +318,8 @@ class BeamSearch final : public Search {
     const double most = token ? P::times(emitted, P::above(token->gain)) : emitted;
     const int kind = token && token->ends_word;
     if (!(P::times(highest_reach_[kind], most) > threshold_)) return;
-    int count = doubles().find(reach_[kind].data(), size_, P::over(threshold_, most), slots_.data());
+    int count =
+        doubles().find(reach_[kind].data(), size_, P::over(threshold_, most), slots_.data());
     if (token && token->first_byte) count = without_strays(count, token->first_byte, emitted);
     int added = candidate_count_;
     for (int i = 0; i < count; ++i) {
@@ -463,7 +426,8 @@ class BeamSearch final : public Search {
     for (int slot = 1; slot <= size_; ++slot) {
       uint64_t present = hash_with(prefixes_[slot].recent, now_[slot].best_path().last.start);
       if (scorer_) {
-        for (const uint32_t part : words_[slot].context.future()) present = hash_with(present, part);
+        for (const uint32_t part : words_[slot].context.future())
+          present = hash_with(present, part);
       }
       variants_.emplace_back(present, -now_[slot].total(), slot);
     }

@@ -27,8 +27,8 @@ class WordScorer {
  public:
   // All that the score of a continuation depends on.
   struct Context {
-    double settled;    // the score of the finished words and phrases
-    double lookahead;  // the estimate for the unfinished word
+    double settled;               // the score of the finished words and phrases
+    double lookahead;             // the estimate for the unfinished word
     uint32_t unknown_characters;  // in all words that the lexicon does not have
     uint32_t known_characters;    // in the unfinished word, while it is in the lexicon
     HotWords::State phrase;
@@ -106,7 +106,7 @@ class WordScorer {
   static constexpr double kUnknownCharacter = 1.5;
 
   struct Entry {
-    float best;  // the highest unigram log-probability of a word that starts so
+    float best;          // the highest unigram log-probability of a word that starts so
     ngram::WordId word;  // kAbsent if none ends here
   };
 
