@@ -63,13 +63,13 @@ def made_up_words(count):
     return ["".join(random.choice(alphabet, size)) for size in random.integers(5, 11, count)]
 
 
-def race(runs, count, turns=3, seconds=0.08):
+def race(runs, count, turns=8, seconds=0.03):
     """Each one's result, and its best time in ms an utterance. A slow one gets a single turn."""
     results, times = {}, dict.fromkeys(runs, np.inf)
     for _ in range(turns):
         for name, run in runs.items():
             deadline = time.perf_counter() + seconds
-            while time.perf_counter() < deadline and not 0.4 < times[name] < np.inf:
+            while time.perf_counter() < deadline and not 0.1 < times[name] < np.inf:
                 start = time.perf_counter()
                 results[name] = run()
                 times[name] = min(times[name], time.perf_counter() - start)

@@ -128,6 +128,17 @@ def test_a_frame_with_no_softmax_is_refused(build, place, value, classes, prune)
         xb.CTCDecoder(prune=prune)(logits)
 
 
+def test_a_call_leaves_no_trace_on_the_next():
+    options = {"beam": 20, "nbest": 5, "blank": -1}
+    used = xb.CTCDecoder(**options)
+    for shape, dtype in [((1, 900, 4), "f4"), ((1, 2, 4), "f8"), ((2, 9, 80), "f4")] * 2:
+        logits = noise(*shape).astype(dtype)
+        assert used(logits) == xb.CTCDecoder(**options)(logits)
+        logits[0, -1] = np.nan
+        with pytest.raises(ArgumentError, match="no best class"):
+            used(logits)
+
+
 TOKENS = ["<blank>", " ", "a", "b", "c"]
 
 

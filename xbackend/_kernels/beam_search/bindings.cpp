@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 #include <numeric>
+#include <tuple>
 
 #include "search.h"
 #include "word_scorer.h"
@@ -11,13 +12,21 @@
 namespace xb {
 namespace {
 
-// It never changes, so threads may share it.
+// Threads may share it. Only its spare search changes, and only under the GIL.
 struct Decoder {
   static constexpr char kName[] = "xbackend.Decoder";
 
   int beam, nbest;
   double prune;
   std::unique_ptr<const WordScorer> words;
+
+  // The last call's search. Allocating one takes a fifth of a short utterance's time.
+  struct Spare {
+    std::tuple<const InstructionSet*, int, int> fits;  // the kernels, the blank and the classes
+    std::unique_ptr<Search> search;
+  };
+  static constexpr int kWidestSpare = 256;
+  mutable Spare spare;
 
   SearchOptions options(int blank, ptrdiff_t classes) const {
     require(blank >= 0 && blank < classes && classes <= 1 << 29, "blank is out of range");
@@ -145,9 +154,11 @@ struct Result {
   std::vector<Span> spans;
 };
 
-// An utterance gets no results if one of its frames has no softmax.
+// An utterance gets no results if one of its frames has no softmax. The first worker uses `spare`,
+// which may be null.
 std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOptions& options,
-                                              const InstructionSet& kernels) {
+                                              const InstructionSet& kernels,
+                                              std::unique_ptr<Search>& spare) {
   const std::vector<Utterance>& all = batch.utterances;
   // The longest start first, so that the threads end together.
   std::vector<size_t> order(all.size());
@@ -167,7 +178,7 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
     if (out_of_memory) return;
     const Utterance& utterance = all[order[rank]];
     try {
-      std::unique_ptr<Search>& search = searches[worker];
+      std::unique_ptr<Search>& search = worker ? searches[worker] : spare;
       if (search) search->restart();
       else search = Search::make(options, kernels);
       const Frames frames = {utterance.logits, utterance.logits_stride, utterance.frames,
@@ -194,13 +205,17 @@ PyObject* beam_search(PyObject* arguments) {
   }
   const Array logits(logits_object, "logits", 'f', 3);
   const Batch batch = read_frames(settings, logits, frame_counts);
-  const SearchOptions options = unwrap<const Decoder>(handle)->options(blank, logits.size(2));
+  const Decoder& decoder = *unwrap<const Decoder>(handle);
+  const SearchOptions options = decoder.options(blank, logits.size(2));
   const InstructionSet& kernels = instruction_set(settings.build);
+  Decoder::Spare own = {{&kernels, blank, options.classes}, nullptr};
+  if (decoder.spare.fits == own.fits) own.search = std::move(decoder.spare.search);
   std::vector<std::vector<Result>> results;
   {
     const WithoutGil released;
-    results = search_batch(batch, options, kernels);
+    results = search_batch(batch, options, kernels, own.search);
   }
+  if (decoder.beam <= Decoder::kWidestSpare) decoder.spare = std::move(own);
   return list_of(results.size(), [&](size_t b) {
     return list_of(results[b].size(), [&](size_t rank) {
       const auto& [found, spans] = results[b][rank];
