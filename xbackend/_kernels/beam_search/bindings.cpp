@@ -20,7 +20,7 @@ struct Decoder {
   double prune;
   std::unique_ptr<const WordScorer> words;
 
-  // The last call's search. Allocating one takes a fifth of a short utterance's time.
+  // The last call's search. For a short utterance, allocating one is much of the work.
   struct Spare {
     std::tuple<const InstructionSet*, int, int> fits;  // the kernels, the blank and the classes
     std::unique_ptr<Search> search;
