@@ -5,6 +5,7 @@ from typing import Any
 import chainer
 
 from xbackend._backends.chainer_backend import arrays
+from xbackend._core.devices import Device
 from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc import arguments, decoding
@@ -29,12 +30,19 @@ class CtcLoss(chainer.FunctionNode):
         self.kernel = for_bare_array(self.objective, inputs[0])
         return (self.kernel.forward(inputs[0], self.want_gradient),)
 
+    def _check_data_type_forward(self, inputs: tuple[Array]) -> None:
+        """`loss` has checked them, and Chainer would describe their types for no one to read."""
+
     def backward(self, indexes: Any, incoming: tuple[chainer.Variable]) -> tuple[chainer.Variable]:
-        node, (logits,) = CtcGradient(self.kernel), self.get_retained_inputs()
         if chainer.config.enable_backprop:
-            return node.apply((logits, *incoming))
-        # With no graph to extend, `apply` would only add its own cost.
-        return (chainer.Variable(*node.forward((logits.array, incoming[0].array))),)
+            return CtcGradient(self.kernel).apply((*self.get_retained_inputs(), *incoming))
+        # With no graph to extend, a node would only add its own cost.
+        gradient = _gradient(self.kernel, self.inputs[0].data, incoming[0].array)
+        return (chainer.Variable._init_unchecked(gradient),)
+
+
+def _gradient(kernel: Kernel, logits: Array, incoming: Array) -> Array:
+    return kernel.backward(logits, incoming).astype(logits.dtype, copy=False)
 
 
 class CtcGradient(chainer.FunctionNode):
@@ -42,8 +50,7 @@ class CtcGradient(chainer.FunctionNode):
         self.kernel = kernel
 
     def forward(self, inputs: tuple[Array, Array]) -> tuple[Array]:
-        logits, incoming = inputs
-        return (self.kernel.backward(logits, incoming).astype(logits.dtype, copy=False),)
+        return (_gradient(self.kernel, *inputs),)
 
     def backward(self, indexes: Any, incoming: Any) -> Any:
         raise second_derivative_error()
@@ -73,6 +80,10 @@ def loss(logits: chainer.Variable, call: LossArguments) -> chainer.Variable:
 
 def posteriors(logits: chainer.Variable, call: LossArguments) -> chainer.Variable:
     return chainer.Variable(posteriors_of_bare_array(_data(logits), call), requires_grad=False)
+
+
+def constant(data: HostArray, device: Device) -> chainer.Variable:
+    return chainer.Variable(arrays.convert(data, device), requires_grad=False)
 
 
 def best_classes(logits: chainer.Variable) -> tuple[HostArray, HostArray]:

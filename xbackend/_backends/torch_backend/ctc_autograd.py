@@ -1,16 +1,19 @@
 """The CTC loss as a PyTorch autograd function."""
 
+import functools
 from typing import Any
 
 import torch
 
-from xbackend._backends.torch_backend import gpu
+from xbackend._backends.torch_backend import ctc_log_softmax, gpu
 from xbackend._core.protocols.ctc import Threads
 from xbackend._ctc.loss import HostLoss, Kernel, Objective, for_device, second_derivative_error
 
+_threads = functools.cache(Threads)
+
 
 def threads() -> Threads:
-    return Threads(torch.get_num_threads(), True)
+    return _threads(torch.get_num_threads(), True)
 
 
 def forward(
@@ -43,6 +46,17 @@ class CtcLoss(torch.autograd.Function):
     def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor, None]:
         (logits,) = ctx.saved_tensors
         return final(backward(ctx.kernel, logits, incoming), logits, incoming), None
+
+
+# What `CtcLoss.apply` comes to outside `torch.func`. Finding that out is a tenth of a small call.
+_apply = super(torch.autograd.Function, CtcLoss).apply
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+
+def with_autograd(logits: torch.Tensor, objective: Objective) -> torch.Tensor:
+    if not objective.problem.normalize:
+        ctc_log_softmax.correct_rounding(logits)
+    return _apply(_unwrap_if_dead(logits), objective)
 
 
 class CtcGradient(torch.autograd.Function):

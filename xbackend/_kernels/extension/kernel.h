@@ -2,6 +2,7 @@
 #pragma once
 
 #include "_kernels/beam_search/frame_kernel.h"
+#include "_kernels/prefix_scoring/kernel.h"
 #include "_native/cpu/digits.h"
 #include "_native/cpu/workspace.h"
 
@@ -27,7 +28,6 @@ constexpr double kUnresolved = -HUGE_VAL;
 
 // The loss of one utterance, in steps. The two halves of a sweep may run on different threads.
 struct LossKernel {
-  int digits;  // the most that it holds; 0 for the fast kernel
   size_t (*workspace_bytes)(const Utterance&);
   void (*prepare)(const Utterance&, char* workspace);
   void (*sweep_in)(char* workspace, int half);
@@ -44,10 +44,11 @@ struct AlignKernel {
 };
 
 struct Kernels {
-  LossKernel loss[6];  // by rising `digits`
+  LossKernel fast_loss, wide_loss;
   AlignKernel align[3];
   void (*scale)(char* frame, int classes, double factor);
   FrameKernel frame;
+  PrefixKernel prefix;
 };
 
 struct InstructionSet {
