@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from xbackend._kernels.problem import widened
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 _LARGEST_WEIGHT = 1e6
+_LEAST_SHARE = 0.01  # of a model's probability, on the words that the tokens spell
 
 
 class CTCDecoder:
@@ -38,7 +39,7 @@ class CTCDecoder:
         nbest: The most hypotheses to return for an utterance. It cannot exceed `beam`.
         blank: The blank's class. A negative one counts from the end.
         prune: A label is not tried on a frame where it is this many nats below the best class.
-            None tries all.
+            None turns off all pruning but the beam's.
         lm: The path of an ARPA file, plain or gzipped.
         lm_weight: The factor on the language model's natural log-probability.
         word_bonus: What each word adds to the score, when there is an `lm`.
@@ -71,7 +72,7 @@ class CTCDecoder:
         hotword_bonus: float = 10.0,
     ) -> None:
         cpu.build()
-        beam, self._nbest = _read_widths(beam, nbest)
+        beam, nbest = _read_widths(beam, nbest)
         self._blank = whole_number("blank", blank)
         if prune is not None and not is_within(prune, 0):
             raise ArgumentError(
@@ -97,7 +98,7 @@ class CTCDecoder:
                 model = read_arpa(lm)
                 _check_spelling(model, vocabulary)
         nats = math.inf if prune is None else prune
-        self._search = cpu.BeamSearch(beam, nats, spellings, model, phrases, weights)
+        self._search = cpu.BeamSearch(beam, nbest, nats, spellings, model, phrases, weights)
         self._make_again = functools.partial(
             type(self),
             vocabulary.tokens if vocabulary else None,
@@ -138,7 +139,7 @@ class CTCDecoder:
         blank, vocabulary = _read_blank(shape, self._blank, self._vocabulary), self._vocabulary
         frame_counts = shape.read_frame_counts(input_lengths)
         host = arguments.batch_major(_on_host(logits), layout)
-        found = self._search.run(host, frame_counts, blank, self._nbest, backend.threads())
+        found = self._search.run(host, frame_counts, blank, backend.threads())
         if [] in found:
             utterance = found.index([])
             check_peaks(utterance, host[utterance, : frame_counts[utterance]].max(axis=1))
@@ -160,16 +161,14 @@ class CTCDecoder:
             >>> stream.finish()[0].text
             'no'
         """
-        return DecodingStream(self._search, self._nbest, self._blank, self._vocabulary)
+        return DecodingStream(self._search, self._blank, self._vocabulary)
 
 
 class DecodingStream:
     """One utterance in chunks. Any chunking gives the result of the whole, to the last bit."""
 
-    def __init__(
-        self, search: cpu.BeamSearch, nbest: int, blank: int, vocabulary: Vocabulary | None
-    ) -> None:
-        self._search, self._nbest, self._blank, self._vocabulary = search, nbest, blank, vocabulary
+    def __init__(self, search: cpu.BeamSearch, blank: int, vocabulary: Vocabulary | None) -> None:
+        self._search, self._blank, self._vocabulary = search, blank, vocabulary
         self._lock = threading.Lock()
         self._running: cpu.RunningSearch | None = None  # from the first chunk on
         self._classes = self._frame_count = 0
@@ -212,7 +211,7 @@ class DecodingStream:
                 self._classes = len(self._vocabulary.tokens) if self._vocabulary else 1
                 blank = self._blank % self._classes
                 self._running = cpu.RunningSearch(self._search, blank, self._classes)
-            found = self._running.feed(np.empty((0, self._classes)), self._nbest)
+            found = self._running.feed(np.empty((0, self._classes)), self._search.nbest)
         return [
             Hypothesis(score, ctc, bytes(spans), self._vocabulary) for score, ctc, spans in found
         ]
@@ -280,8 +279,9 @@ def _check_spelling(model: NgramModel, vocabulary: Vocabulary) -> None:
         return
     texts = [spelling.decode(errors="replace") for spelling in spellings]
 
-    def helps(change: Any) -> bool:
-        return cpu.share_spelled([change(text).encode() for text in texts], model) > 2 * share
+    def helps(change: Callable[[str], str]) -> bool:
+        changed = [change(text).encode() for text in texts]
+        return cpu.share_spelled(changed, model) > max(2 * share, _LEAST_SHARE)
 
     if helps(str.lower) or helps(str.upper):
         fix = "The letter case differs: convert the tokens, or the model, to the other's."
@@ -290,7 +290,7 @@ def _check_spelling(model: NgramModel, vocabulary: Vocabulary) -> None:
             "No token is a space, '|' or SentencePiece's mark, or the script has no spaces. Each "
             "token or character is then a word, and the model must be one of those."
         )
-    elif share < 0.01:
+    elif share < _LEAST_SHARE:
         fix = "Use a model of the words that the tokens spell, rather than of tokens or phones."
     else:
         return

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 #include <numeric>
+#include <tuple>
 
 #include "search.h"
 #include "word_scorer.h"
@@ -11,18 +12,26 @@
 namespace xb {
 namespace {
 
-// It never changes, so threads may share it.
+// Threads may share it. Only its spare search changes, and only under the GIL.
 struct Decoder {
   static constexpr char kName[] = "xbackend.Decoder";
 
-  int beam;
+  int beam, nbest;
   double prune;
   std::unique_ptr<const WordScorer> words;
+
+  // The last call's search. For a short utterance, allocating one is much of the work.
+  struct Spare {
+    std::tuple<const InstructionSet*, int, int> fits;  // the kernels, the blank and the classes
+    std::unique_ptr<Search> search;
+  };
+  static constexpr int kWidestSpare = 256;
+  mutable Spare spare;
 
   SearchOptions options(int blank, ptrdiff_t classes) const {
     require(blank >= 0 && blank < classes && classes <= 1 << 29, "blank is out of range");
     require(!words || words->classes() == classes, "there must be a token for each class");
-    return {beam, blank, int(classes), prune, words.get()};
+    return {beam, nbest, blank, int(classes), prune, words.get()};
   }
 };
 
@@ -99,13 +108,14 @@ PyObject* make_decoder(PyObject* arguments) {
   auto decoder = std::make_shared<Decoder>();
   PyObject *spellings_object, *model_object, *phrases_object;
   WordWeights weights;
-  if (!PyArg_ParseTuple(arguments, "idOOOddd", &decoder->beam, &decoder->prune, &spellings_object,
-                        &model_object, &phrases_object, &weights.lm_weight, &weights.word_bonus,
-                        &weights.hotword_bonus)) {
+  if (!PyArg_ParseTuple(arguments, "iidOOOddd", &decoder->beam, &decoder->nbest, &decoder->prune,
+                        &spellings_object, &model_object, &phrases_object, &weights.lm_weight,
+                        &weights.word_bonus, &weights.hotword_bonus)) {
     return nullptr;
   }
-  require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam && decoder->prune >= 0,
-          "beam or prune is out of range");
+  require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam,
+          "beam is out of range");
+  require(decoder->nbest >= 1 && decoder->prune >= 0, "nbest or prune is out of range");
   for (const double weight : {weights.lm_weight, weights.word_bonus, weights.hotword_bonus}) {
     require(std::abs(weight) < 1e30, "a weight is out of range");
   }
@@ -144,9 +154,11 @@ struct Result {
   std::vector<Span> spans;
 };
 
-// An utterance gets no results if one of its frames has no softmax.
+// An utterance gets no results if one of its frames has no softmax. The first worker uses `spare`,
+// which may be null.
 std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOptions& options,
-                                              const InstructionSet& kernels, int nbest) {
+                                              const InstructionSet& kernels,
+                                              std::unique_ptr<Search>& spare) {
   const std::vector<Utterance>& all = batch.utterances;
   // The longest start first, so that the threads end together.
   std::vector<size_t> order(all.size());
@@ -154,7 +166,8 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
   std::sort(order.begin(), order.end(),
             [&](size_t a, size_t b) { return all[a].frames > all[b].frames; });
   double nanoseconds = 0;
-  for (const Utterance& each : all) nanoseconds += each.frames * (each.classes + 20.0 * options.beam);
+  for (const Utterance& each : all)
+    nanoseconds += each.frames * (each.classes + 20.0 * options.beam);
   constexpr double kWorthAThread = 25000;
   const int workers = int(std::clamp(nanoseconds / kWorthAThread, 1.0, 1.0 * batch.threads.count));
 
@@ -165,13 +178,13 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
     if (out_of_memory) return;
     const Utterance& utterance = all[order[rank]];
     try {
-      std::unique_ptr<Search>& search = searches[worker];
+      std::unique_ptr<Search>& search = worker ? searches[worker] : spare;
       if (search) search->restart();
       else search = Search::make(options, kernels);
       const Frames frames = {utterance.logits, utterance.logits_stride, utterance.frames,
                              batch.number_bytes == 4};
       if (!search->advance(frames)) return;
-      for (const Found& found : search->best(nbest)) {
+      for (const Found& found : search->best(options.nbest)) {
         results[order[rank]].push_back({found, search->spans().read(found.spans)});
       }
     } catch (const std::exception&) {
@@ -185,22 +198,24 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
 PyObject* beam_search(PyObject* arguments) {
   Settings settings = {};
   PyObject *handle, *logits_object, *frame_counts;
-  int blank, nbest;
-  if (!PyArg_ParseTuple(arguments, "sipOOOii", &settings.build, &settings.threads,
-                        &settings.shares_openmp, &handle, &logits_object, &frame_counts, &blank,
-                        &nbest)) {
+  int blank;
+  if (!PyArg_ParseTuple(arguments, "sipOOOi", &settings.build, &settings.threads,
+                        &settings.shares_openmp, &handle, &logits_object, &frame_counts, &blank)) {
     return nullptr;
   }
-  require(nbest >= 1, "nbest is out of range");
   const Array logits(logits_object, "logits", 'f', 3);
   const Batch batch = read_frames(settings, logits, frame_counts);
-  const SearchOptions options = unwrap<const Decoder>(handle)->options(blank, logits.size(2));
+  const Decoder& decoder = *unwrap<const Decoder>(handle);
+  const SearchOptions options = decoder.options(blank, logits.size(2));
   const InstructionSet& kernels = instruction_set(settings.build);
+  Decoder::Spare own = {{&kernels, blank, options.classes}, nullptr};
+  if (decoder.spare.fits == own.fits) own.search = std::move(decoder.spare.search);
   std::vector<std::vector<Result>> results;
   {
     const WithoutGil released;
-    results = search_batch(batch, options, kernels, nbest);
+    results = search_batch(batch, options, kernels, own.search);
   }
+  if (decoder.beam <= Decoder::kWidestSpare) decoder.spare = std::move(own);
   return list_of(results.size(), [&](size_t b) {
     return list_of(results[b].size(), [&](size_t rank) {
       const auto& [found, spans] = results[b][rank];
@@ -223,19 +238,19 @@ PyObject* start_stream(PyObject* arguments) {
 
 PyObject* feed_stream(PyObject* arguments) {
   PyObject *handle, *logits_object;
-  int nbest;
-  if (!PyArg_ParseTuple(arguments, "OOi", &handle, &logits_object, &nbest)) return nullptr;
+  int count;
+  if (!PyArg_ParseTuple(arguments, "OOi", &handle, &logits_object, &count)) return nullptr;
   Stream& stream = *unwrap<Stream>(handle);
   const Array logits(logits_object, "logits", 'f', 2);
   const bool single = logits.item_bytes() == 4;
   logits.expect(single ? 4 : 8, {logits.size(0), stream.classes});
-  require(nbest >= 1, "nbest is out of range");
+  require(count >= 1, "count is out of range");
   const std::vector<Found> found = stream.locked([&] {
     require(logits.size(0) < INT32_MAX - stream.frame_count, "the stream is too long");
     stream.frame_count += logits.size(0);
     const Frames frames = {logits.bytes(), logits.stride(0), int(logits.size(0)), single};
     require(stream.search->advance(frames), "a frame has no softmax");
-    return stream.search->best(nbest);
+    return stream.search->best(count);
   });
   return list_of(found.size(), [&](size_t rank) {
     return Py_BuildValue("ddi", found[rank].score, found[rank].ctc_score, found[rank].spans);

@@ -13,47 +13,18 @@
 
 #include <cmath>
 #include <cstring>
+#include <tuple>
 
+#include "probabilities.h"
 #include "word_scorer.h"
 
 namespace xb {
 namespace {
 
-// Probabilities as they are, which needs no exp or log for a hypothesis. A prefix is lost when it
-// falls some 650 nats behind the best, or takes a float32 class that is 87 nats behind.
-struct Linear {
-  static constexpr bool kIsLog = false;
-  static constexpr double kZero = 0, kOne = 1;
-  static constexpr double kWidestPrune = 50, kLargestBonus = 50;
-  static double plus(double a, double b) { return a + b; }
-  static double times(double a, double b) { return a * b; }
-  static double over(double a, double b) { return a / b; }
-  static double limit(double nats) { return std::clamp(nats, -200.0, 200.0); }
-  static double from_log(double nats) { return std::exp(nats); }
-  static double to_log(double x) { return std::log(x); }
-  static bool needs_rescaling(double best) { return best < 1e-30 || best > 1e30; }
-};
-
-// Their logarithms, which lose nothing.
-struct Logarithmic {
-  static constexpr bool kIsLog = true;
-  static constexpr double kZero = -HUGE_VAL, kOne = 0;
-  static double plus(double a, double b) {
-    const double high = std::max(a, b), low = std::min(a, b);
-    return low > high - 40 ? high + std::log1p(std::exp(low - high)) : high;
-  }
-  static double times(double a, double b) { return a + b; }
-  static double over(double a, double b) { return a - b; }
-  static double limit(double nats) { return nats; }
-  static double from_log(double nats) { return nats; }
-  static double to_log(double x) { return x; }
-  static bool needs_rescaling(double) { return false; }
-};
-
 // A prefix is known by a 64-bit hash of its labels, so that one that leaves the beam and comes
 // back still finds its children. For a given label this is a bijection.
-uint64_t hash_with(uint64_t prefix, int label) {
-  uint64_t x = (prefix + uint64_t(label) + 1) * 0x9e3779b97f4a7c15;
+uint64_t hash_with(uint64_t prefix, uint32_t label) {
+  uint64_t x = (prefix + label + 1) * 0x9e3779b97f4a7c15;
   x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
   return x ^ x >> 32;
 }
@@ -65,19 +36,22 @@ struct Path {
 
 // What a frame changes of a prefix.
 struct State {
-  double in_blank, in_label, total;
-  Path paths[2];  // the best that end in a blank, and in the label
+  // These are arrays, since an index is quicker than a branch that cannot be predicted.
+  enum { kTotal, kInBlank, kInLabel };
+  double sums[3];
+  Path paths[2];       // the best that end in a blank, and in the label
+  bool ends_in_label;  // whether the second of those is the better
 
-  const Path& best_path() const { return paths[paths[1].score > paths[0].score]; }
+  double total() const { return sums[kTotal]; }
+  const Path& best_path() const { return paths[ends_in_label]; }
   // A label follows itself only after a blank.
-  double before(bool repeat) const { return repeat ? in_blank : total; }
-  const Path& path_before(bool repeat) const {
-    return paths[!repeat & (paths[1].score > paths[0].score)];
-  }
+  double before(bool repeat) const { return sums[repeat]; }
+  const Path& path_before(bool repeat) const { return paths[ends_in_label & !repeat]; }
 };
 
 struct Prefix {
   uint64_t hash, parent_hash;
+  uint64_t recent;    // a hash of the last eight labels
   uint64_t children;  // bit (label % 64) is set for each child in the beam
   double factor;
   int32_t label;   // the last one; the blank, for the empty prefix
@@ -87,8 +61,22 @@ struct Prefix {
 
 struct Words {
   WordScorer::Context context;
-  double applied;     // the logarithm of the product of the prefix's factors
-  double ceiling[2];  // of the next factor: for a label within a word, and for one that ends it
+  double applied;                 // the logarithm of the product of the prefix's factors
+  WordScorer::Ceilings ceilings;  // as factors
+};
+
+// One frame's logits, and the terms of its softmax in the same type.
+struct Frame {
+  const void *logits, *terms;
+  bool single;
+  double peak, inverse_total;
+
+  double logit(int label) const { return number(logits, label) - peak; }
+  double probability(int label) const { return number(terms, label) * inverse_total; }
+  double number(const void* array, int label) const {
+    return single ? static_cast<const float*>(array)[label]
+                  : static_cast<const double*>(array)[label];
+  }
 };
 
 struct Extension {
@@ -110,7 +98,8 @@ class BeamSearch final : public Search {
         scorer_(options.words),
         least_term_(P::from_log(-options.prune)),
         spans_(options.beam),
-        terms_(options.classes + kPadding),
+        block_frames_(std::clamp(1024 / options.classes, 1, kLongestBlock)),
+        terms_(block_frames_ * size_t(options.classes) + kPadding),
         row_(P::kIsLog ? options.classes + kPadding : 0),
         labels_(options.classes + 1) {
     restart();
@@ -122,27 +111,37 @@ class BeamSearch final : public Search {
     spans_.clear();
     resize(1);
     const Path none = {-HUGE_VAL, {0, kNoLabel, 0, 0, SpanStore::kNothing}};
-    now_[0] = next_[0] = {P::kZero, P::kZero, P::kZero, {none, none}};
-    now_[1] = {P::kOne, P::kZero, P::kOne, {{0, none.last}, none}};
-    prefixes_[1] = {1, 0, 0, P::kOne, options_.blank, 0, false};
+    now_[0] = next_[0] = {{P::kZero, P::kZero, P::kZero}, {none, none}, false};
+    now_[1] = {{P::kOne, P::kOne, P::kZero}, {{0, none.last}, none}, false};
+    prefixes_[1] = {1, 0, 0, 0, P::kOne, options_.blank, 0, false};
     if (scorer_) words_[1] = with_ceilings(scorer_->start(), 0);
     link();
   }
 
   bool advance(const Frames& frames) override {
-    single_ = frames.single;
-    const FrameKernel& kernel = (single_ ? kernels_.float32 : kernels_.float64).frame;
-    for (int t = 0; t < frames.count; ++t, ++frame_count_) {
-      logits_ = frames.logits + t * frames.stride;
-      softmax_ = kernel.softmax(logits_, options_.classes, terms_.data());
-      if (!(softmax_.total > 0)) return false;
-      inverse_total_ = 1 / softmax_.total;
-      normaliser_ = P::kIsLog ? -std::log(softmax_.total) : inverse_total_;
-      if (spans_.is_full()) collect_spans();
-      stay();
-      extend(kernel);
-      if (candidate_count_) admit();
-      now_.swap(next_);
+    const FrameKernel& kernel = (frames.single ? kernels_.float32 : kernels_.float64).frame;
+    const size_t row_bytes = size_t(options_.classes) * (frames.single ? 4 : 8);
+    for (int first = 0; first < frames.count;) {
+      // The steps of a short softmax wait for each other, but those of several frames overlap.
+      Frame block[kLongestBlock];
+      const int count = std::min(block_frames_, frames.count - first);
+      for (int t = 0; t < count; ++t, ++first) {
+        const char* const logits = frames.logits + first * frames.stride;
+        char* const terms = reinterpret_cast<char*>(terms_.data()) + t * row_bytes;
+        const FrameSoftmax softmax = kernel.softmax(logits, options_.classes, terms);
+        if (!(softmax.total > 0)) return false;
+        block[t] = {logits, terms, frames.single, softmax.peak, 1 / softmax.total};
+      }
+      for (int t = 0; t < count; ++t, ++frame_count_) {
+        frame_ = block[t];
+        normaliser_ = P::kIsLog ? std::log(frame_.inverse_total) : frame_.inverse_total;
+        if (spans_.is_full()) collect_spans();
+        if (frame_count_ % 16 == 15 && options_.prune < HUGE_VAL) drop_old_variants();
+        stay();
+        extend(kernel);
+        if (candidate_count_) admit();
+        now_.swap(next_);
+      }
     }
     return true;
   }
@@ -150,11 +149,23 @@ class BeamSearch final : public Search {
   std::vector<Found> best(int count) override {
     std::vector<Found> found;
     found.reserve(size_);
+    double best_estimate = -HUGE_VAL, its_score = HUGE_VAL;
     for (int slot = 1; slot <= size_; ++slot) {
-      if (now_[slot].total == P::kZero) continue;
+      if (now_[slot].total() == P::kZero) continue;
       const double applied = scorer_ ? words_[slot].applied : 0;
-      const double ctc = P::to_log(now_[slot].total) + log_scale_ - applied;
-      found.push_back({scorer_ ? ctc + scorer_->finish(words_[slot].context) : ctc, ctc, slot});
+      const double ctc = P::to_log(now_[slot].total()) + log_scale_ - applied;
+      const auto words = scorer_ ? scorer_->finish(words_[slot].context) : WordScorer::Final{};
+      const double score = ctc + words.score;
+      found.push_back({score, ctc, slot});
+      if (score - words.charge > best_estimate) {
+        best_estimate = score - words.charge;
+        its_score = score;
+      }
+    }
+    if (options_.prune < HUGE_VAL) {
+      // What leads only for want of the charge on its unknown words is pruned too.
+      const auto leads = [&](const Found& each) { return each.score > its_score; };
+      found.erase(std::remove_if(found.begin(), found.end(), leads), found.end());
     }
     const auto end = found.begin() + std::min<size_t>(count, found.size());
     std::partial_sort(found.begin(), end, found.end(), [](const Found& a, const Found& b) {
@@ -172,24 +183,18 @@ class BeamSearch final : public Search {
   const SpanStore& spans() const override { return spans_; }
 
  private:
-  static constexpr int kPadding = FrameKernel::kPadding;
+  static constexpr int kPadding = FrameKernel::kPadding, kLongestBlock = 8;
 
   // The frame.
 
-  double number(const void* array, int label) const {
-    return single_ ? static_cast<const float*>(array)[label]
-                   : static_cast<const double*>(array)[label];
-  }
-  double logit(int label) const { return number(logits_, label) - softmax_.peak; }
-  double probability(int label) const { return number(terms_.data(), label) * inverse_total_; }
-  double emission(int label) const {
-    return P::kIsLog ? logit(label) + normaliser_ : probability(label);
+  double emission(const Frame& frame, int label) const {
+    return P::kIsLog ? frame.logit(label) + normaliser_ : frame.probability(label);
   }
 
   // Fills labels_ with the classes whose term is at least this, and returns their count.
   int find_labels(const FrameKernel& kernel, double least) {
-    if (!P::kIsLog) return kernel.find(terms_.data(), options_.classes, least, labels_.data());
-    for (int label = 0; label < options_.classes; ++label) row_[label] = logit(label);
+    if (!P::kIsLog) return kernel.find(frame_.terms, options_.classes, least, labels_.data());
+    for (int label = 0; label < options_.classes; ++label) row_[label] = frame_.logit(label);
     return doubles().find(row_.data(), options_.classes, least, labels_.data());
   }
 
@@ -200,30 +205,39 @@ class BeamSearch final : public Search {
   // Moves each prefix of the beam to next_, and makes it a contender.
   void stay() {
     spans_.reserve(size_);
-    const double blank = emission(options_.blank), blank_logit = logit(options_.blank);
+    // With these in locals, the compiler need not read them again after each store.
+    const Frame frame = frame_;
+    const int32_t size = size_, time = frame_count_;
+    const double blank = emission(frame, options_.blank), blank_logit = frame.logit(options_.blank);
     double lowest = HUGE_VAL, highest = P::kZero;
-    for (int slot = 1; slot <= size_; ++slot) {
+    for (ptrdiff_t slot = 1; slot <= size; ++slot) {
       const Prefix& prefix = prefixes_[slot];
       const State &own = now_[slot], &parent = now_[prefix.parent];
-      State& next = next_[slot];
+      const double total = own.total(), probability = frame.probability(prefix.label);
       const double entering = P::times(parent.before(prefix.repeat), prefix.factor);
-      next.in_blank = P::times(own.total, blank);
-      next.in_label = P::times(P::plus(own.in_label, entering), emission(prefix.label));
-      next.total = P::plus(next.in_blank, next.in_label);
-      scores_[slot - 1] = next.total;
-      reach_[0][slot - 1] = own.total;
-      lowest = std::min(lowest, next.total);
-      highest = std::max(highest, own.total);
+      const double in_blank = P::times(total, blank);
+      const double in_label =
+          P::times(P::plus(own.sums[State::kInLabel], entering), emission(frame, prefix.label));
+      const double score = P::plus(in_blank, in_label);
+      lowest = std::min(lowest, score);
+      highest = std::max(highest, total);
 
-      next.paths[0] = own.best_path();
-      next.paths[0].score += blank_logit;
-      const Path &held = own.paths[1], &entered = parent.path_before(prefix.repeat);
+      const Path &best = own.best_path(), &held = own.paths[1];
+      const Path& entered = parent.path_before(prefix.repeat);
+      const double blank_score = best.score + blank_logit;
+      const double label_score = std::max(held.score, entered.score) + frame.logit(prefix.label);
       const bool enters = entered.score > held.score;
-      const int32_t before = spans_.add(entered.last, enters), mask = -int32_t(enters);
-      next.paths[1] = {std::max(held.score, entered.score) + logit(prefix.label),
-                       {held.last.probability * !enters + probability(prefix.label), prefix.label,
-                        (frame_count_ & mask) | (held.last.start & ~mask), frame_count_ + 1,
-                        (before & mask) | (held.last.before & ~mask)}};
+      const Span fresh = {0, prefix.label, time, time, spans_.add(entered.last, enters)};
+      const Span* const choices[] = {&held.last, &fresh};
+      const Span& span = *choices[enters];
+      next_[slot] = {
+          {score, in_blank, in_label},
+          {{blank_score, best.last},
+           {label_score,
+            {span.probability + probability, span.label, span.start, time + 1, span.before}}},
+          label_score > blank_score};
+      scores_[slot - 1] = score;
+      reach_[0][slot - 1] = total;
     }
     threshold_ = size_ < options_.beam ? P::kZero : lowest;
     highest_reach_[0] = highest;
@@ -238,7 +252,7 @@ class BeamSearch final : public Search {
     candidate_count_ = 0;
     if (scorer_) reach_with_ceilings();
     int likeliest = options_.blank;
-    if (logit(likeliest) < 0) {
+    if (frame_.logit(likeliest) < 0) {
       // With the likeliest label, each prefix has two contenders and the better one is a bound.
       find_labels(kernel, P::kOne);
       likeliest = labels_[labels_[0] == options_.blank];  // the blank's term may round to 1
@@ -248,7 +262,7 @@ class BeamSearch final : public Search {
     double most = P::times(highest_reach_[0], normaliser_);
     if (scorer_) {
       most = std::max(most, P::times(highest_reach_[1], normaliser_));
-      most = P::times(most, factor_of(scorer_->highest_gain()));
+      most = P::times(most, P::above(scorer_->highest_gain()));
     }
     const double least = std::max(least_term_, P::over(threshold_, most));
     const int count = least <= P::kOne ? find_labels(kernel, least) : 0;
@@ -280,15 +294,16 @@ class BeamSearch final : public Search {
         new_words_[i] = with_ceilings(context, words_[slot].applied + step);
         factor = P::from_log(step);
       }
-      new_prefixes_[i] = {hash_with(parent.hash, label), parent.hash, 0, factor, label, 0, repeat};
+      const uint64_t hash = hash_with(parent.hash, label);
+      const uint64_t recent = parent.recent << 8 ^ hash_with(0, label);
+      new_prefixes_[i] = {hash, parent.hash, recent, 0, factor, label, 0, repeat};
       const Path& from = now_[slot].path_before(repeat);
-      State& state = next_[vacant_[i]];
-      state.in_blank = P::kZero;
-      state.total = state.in_label = scores_[old_size + i];
-      state.paths[0] = now_[0].paths[0];
-      state.paths[1] = {
-          from.score + logit(label),
-          {probability(label), label, frame_count_, frame_count_ + 1, spans_.add(from.last)}};
+      const double score = scores_[old_size + i];
+      const Span span = {frame_.probability(label), label, frame_count_, frame_count_ + 1,
+                         spans_.add(from.last)};
+      next_[vacant_[i]] = {{score, P::kZero, score},
+                           {now_[0].paths[0], {from.score + frame_.logit(label), span}},
+                           true};
     }
     for (int i = 0; i < count; ++i) prefixes_[vacant_[i]] = new_prefixes_[i];
     for (int i = 0; scorer_ && i < count; ++i) words_[vacant_[i]] = new_words_[i];
@@ -298,16 +313,14 @@ class BeamSearch final : public Search {
   // Contenders. scores_ has those of the beam's own prefixes, and then those of candidates_.
 
   void extend_by(int label) {
-    const double emitted = emission(label);
-    double most = emitted;
-    int kind = 0;
-    if (scorer_) {
-      most = P::times(most, factor_of(scorer_->gain(label)));
-      kind = scorer_->ends_word(label);
-    }
+    const double emitted = emission(frame_, label);
+    const WordScorer::Token* const token = scorer_ ? &scorer_->token(label) : nullptr;
+    const double most = token ? P::times(emitted, P::above(token->gain)) : emitted;
+    const int kind = token && token->ends_word;
     if (!(P::times(highest_reach_[kind], most) > threshold_)) return;
-    const int count =
+    int count =
         doubles().find(reach_[kind].data(), size_, P::over(threshold_, most), slots_.data());
+    if (token && token->first_byte) count = without_strays(count, token->first_byte, emitted);
     int added = candidate_count_;
     for (int i = 0; i < count; ++i) {
       const int slot = slots_[i] + 1;
@@ -316,9 +329,11 @@ class BeamSearch final : public Search {
       bool is_new = !(prefix.children >> label % 64 & 1);
       if (options_.classes > 64 && !is_new) is_new = !slot_of(hash_with(prefix.hash, label));
       double score = P::times(now_[slot].before(prefix.label == label), emitted);
-      if (scorer_ && is_new) {
+      if (token) {
+        if (!is_new) continue;
         WordScorer::Context context;
         const double step = scorer_->advance(words_[slot].context, label, context);
+        if (!(P::times(score, P::above(step)) > threshold_)) continue;
         score = P::times(score, P::from_log(P::limit(step)));
       }
       candidates_[added] = {slot, label};
@@ -370,28 +385,58 @@ class BeamSearch final : public Search {
 
   // The words.
 
-  static double factor_of(double gain) { return gain ? P::from_log(P::limit(gain)) : P::kOne; }
-
   Words with_ceilings(const WordScorer::Context& context, double applied) const {
-    const auto ceiling = [&](bool ends_word) {
-      return P::from_log(P::limit(scorer_->ceiling(context, ends_word)));
-    };
-    return {context, applied, {ceiling(false), ceiling(true)}};
+    WordScorer::Ceilings ceilings = scorer_->ceilings(context);
+    for (double* each : {&ceilings.within_word, &ceilings.ending_word, &ceilings.astray}) {
+      *each = P::above(*each);
+    }
+    return {context, applied, ceilings};
+  }
+
+  // Most labels continue no known word. This takes from slots_ the prefixes that cannot pay for it.
+  int without_strays(int count, uint64_t first_byte, double emitted) {
+    int kept = 0;
+    for (int i = 0; i < count; ++i) {
+      const int slot = (slots_[kept] = slots_[i]) + 1;
+      const WordScorer::Ceilings& ceilings = words_[slot].ceilings;
+      const double astray = P::times(P::times(now_[slot].total(), emitted), ceilings.astray);
+      kept += bool(ceilings.next_bytes & first_byte) | (astray > threshold_);
+    }
+    return kept;
   }
 
   void reach_with_ceilings() {
-    double highest[2] = {P::kZero, P::kZero};
+    double within = P::kZero, ending = P::kZero;
     for (int slot = 1; slot <= size_; ++slot) {
-      for (const int kind : {0, 1}) {
-        const double reach = P::times(now_[slot].total, words_[slot].ceiling[kind]);
-        reach_[kind][slot - 1] = reach;
-        highest[kind] = std::max(highest[kind], reach);
-      }
+      const double total = now_[slot].total();
+      const WordScorer::Ceilings& ceilings = words_[slot].ceilings;
+      within = std::max(within, reach_[0][slot - 1] = P::times(total, ceilings.within_word));
+      ending = std::max(ending, reach_[1][slot - 1] = P::times(total, ceilings.ending_word));
     }
-    std::copy_n(highest, 2, highest_reach_);
+    highest_reach_[0] = within;
+    highest_reach_[1] = ending;
   }
 
   // Upkeep.
+
+  // Prefixes that differ only long ago keep their ratio from now on. On a long recording such near
+  // ties would fill the beam, and leave no room for the present. So each group keeps only `nbest`.
+  void drop_old_variants() {
+    variants_.clear();
+    for (int slot = 1; slot <= size_; ++slot) {
+      uint64_t present = hash_with(prefixes_[slot].recent, now_[slot].best_path().last.start);
+      if (scorer_) {
+        for (const uint32_t part : words_[slot].context.future())
+          present = hash_with(present, part);
+      }
+      variants_.emplace_back(present, -now_[slot].total(), slot);
+    }
+    std::sort(variants_.begin(), variants_.end());
+    for (int i = options_.nbest; i < size_; ++i) {
+      const auto [present, score, slot] = variants_[i];
+      if (present == std::get<0>(variants_[i - options_.nbest])) now_[slot] = now_[0];
+    }
+  }
 
   // Finds each prefix's parent and children.
   void link() {
@@ -419,8 +464,7 @@ class BeamSearch final : public Search {
   void rescale(double best) {
     log_scale_ += P::to_log(best);
     for (int slot = 1; slot <= size_; ++slot) {
-      State& state = now_[slot];
-      for (double* x : {&state.in_blank, &state.in_label, &state.total}) *x = P::over(*x, best);
+      for (double& sum : now_[slot].sums) sum = P::over(sum, best);
     }
   }
 
@@ -472,13 +516,14 @@ class BeamSearch final : public Search {
   std::vector<Words> words_, new_words_;
   std::vector<int32_t> table_;  // of slots, by hash
   size_t table_mask_ = 0;
+  std::vector<std::tuple<uint64_t, double, int32_t>> variants_;
   SpanStore spans_;
 
-  const char* logits_;
-  bool single_;
-  FrameSoftmax softmax_;
-  double inverse_total_, normaliser_;
-  std::vector<double> terms_, row_;  // the terms are floats if the logits are
+  const int block_frames_;
+  std::vector<double> terms_;  // floats, if the logits are
+  Frame frame_;
+  double normaliser_;
+  std::vector<double> row_;
   std::vector<int32_t> labels_, slots_;
 
   // A prefix's reach is its probability times its ceiling, for each kind of label.
