@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from xbackend._core.arguments import whole_number
-from xbackend._core.host import to_numpy
 from xbackend._core.protocols import Array, HostArray
 from xbackend._ctc import arguments, feasibility
 from xbackend._ctc.decoding import check_peaks
 from xbackend._kernels.alignment import cpu
-from xbackend._kernels.problem import Problem, widened
+from xbackend._kernels.problem import Problem
 from xbackend.errors import ArgumentError
 
 
@@ -194,9 +193,7 @@ def ctc_align(
         raise feasibility.refusal(too_long)
     has_gaps = free_ends or any(wildcards)
     gaps = cpu.Gaps(_gap_flags(problem, wildcards, free_ends), penalty) if has_gaps else None
-    fetched = to_numpy(logits)
-    arguments.check_dtype(fetched.dtype)
-    host = arguments.batch_major(widened(fetched), layout)
+    host = arguments.batch_major(arguments.on_host(logits), layout)
     paths = cpu.best_paths(host, problem, gaps, backend.threads())
     alignments = []
     for utterance, target in enumerate(problem.targets()):

@@ -9,11 +9,11 @@ import numpy as np
 
 from xbackend._core import cupy_arrays, registry
 from xbackend._core.arguments import check_choice, whole_number
-from xbackend._core.host import host_array
+from xbackend._core.host import host_array, to_numpy
 from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.ctc import Ctc
 from xbackend._ctc.feasibility import InfeasibleTarget, find_infeasible
-from xbackend._kernels.problem import Int32Array, Problem
+from xbackend._kernels.problem import Int32Array, Problem, widened
 from xbackend._native.extension import native
 from xbackend.errors import ArgumentError, UnsupportedTypeError, XBackendError
 
@@ -58,6 +58,13 @@ def wrong_dtype(dtype: object) -> ArgumentError:
 def check_dtype(dtype: Any) -> None:
     if dtype.char not in "efd":
         raise wrong_dtype(dtype)
+
+
+def on_host(logits: Array) -> HostArray:
+    """For the operations that run only on the CPU: the logits in float32 or float64."""
+    fetched = logits if type(logits) is np.ndarray else to_numpy(logits)
+    check_dtype(fetched.dtype)
+    return widened(fetched)
 
 
 @dataclass(slots=True)

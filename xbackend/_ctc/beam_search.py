@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 
 from xbackend._core.arguments import at_least, is_within, whole_number
-from xbackend._core.host import to_numpy
-from xbackend._core.protocols import Array, HostArray
+from xbackend._core.protocols import Array
 from xbackend._ctc import arguments
 from xbackend._ctc.decoding import check_peaks
 from xbackend._ctc.hypothesis import Hypothesis
 from xbackend._ctc.tokens import Vocabulary, read_texts
 from xbackend._kernels.beam_search import cpu
 from xbackend._kernels.ngram.model import NgramModel, read_arpa
-from xbackend._kernels.problem import widened
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 _LARGEST_WEIGHT = 1e6
@@ -138,7 +136,7 @@ class CTCDecoder:
         shape = arguments.Shape.of(logits.shape, layout)
         blank, vocabulary = _read_blank(shape, self._blank, self._vocabulary), self._vocabulary
         frame_counts = shape.read_frame_counts(input_lengths)
-        host = arguments.batch_major(_on_host(logits), layout)
+        host = arguments.batch_major(arguments.on_host(logits), layout)
         found = self._search.run(host, frame_counts, blank, backend.threads())
         if [] in found:
             utterance = found.index([])
@@ -187,7 +185,7 @@ class DecodingStream:
             )
         shape = arguments.Shape.of((1, *frames.shape), "BTV")
         blank = _read_blank(shape, self._blank, self._vocabulary)
-        host = _on_host(frames)
+        host = arguments.on_host(frames)
         with self._lock:
             if self._finished:
                 raise ArgumentError("This stream has finished. Call stream() for the next one.")
@@ -215,12 +213,6 @@ class DecodingStream:
         return [
             Hypothesis(score, ctc, bytes(spans), self._vocabulary) for score, ctc, spans in found
         ]
-
-
-def _on_host(logits: Array) -> HostArray:
-    fetched = logits if type(logits) is np.ndarray else to_numpy(logits)
-    arguments.check_dtype(fetched.dtype)
-    return widened(fetched)
 
 
 def _read_blank(shape: arguments.Shape, blank: int, vocabulary: Vocabulary | None) -> int:

@@ -6,14 +6,12 @@ from typing import Any, Generic
 import numpy as np
 
 from xbackend._core.arguments import whole_number
-from xbackend._core.host import to_numpy
 from xbackend._core.placement import device_of
-from xbackend._core.protocols import Array, HostArray
+from xbackend._core.protocols import HostArray
 from xbackend._ctc import arguments
 from xbackend._ctc.arguments import Layout, Logits, Shape
 from xbackend._ctc.decoding import check_peaks
 from xbackend._kernels.prefix_scoring import cpu
-from xbackend._kernels.problem import widened
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 
@@ -54,7 +52,7 @@ class CTCPrefixScorer(Generic[Logits]):
         layout: Layout = "BTV",
     ) -> None:
         self._backend = arguments.backend_for(logits)
-        host = _fetch(logits)
+        host = arguments.on_host(logits)
         self._shape = shape = Shape.of(host.shape, layout)
         blank = shape.read_blank(blank)
         eos = blank if eos is None else whole_number("eos", eos)
@@ -121,7 +119,7 @@ class CTCPrefixScorer(Generic[Logits]):
             input_lengths: (B,) new frames of each utterance; all of them by default.
         """
         arguments.backend_for(logits)
-        host, first = _fetch(logits), self._shape
+        host, first = arguments.on_host(logits), self._shape
         shape = Shape.of(host.shape, first.layout)
         if (shape.batch, shape.classes) != (first.batch, first.classes):
             raise ArgumentError(
@@ -157,12 +155,6 @@ class CTCPrefixScorer(Generic[Logits]):
             "states holds something that is no state of this scorer. Pass what its own start() "
             "and advance() returned."
         )
-
-
-def _fetch(logits: Array) -> HostArray:
-    fetched = to_numpy(logits)
-    arguments.check_dtype(fetched.dtype)
-    return widened(fetched)
 
 
 def _hold(states: Iterable[object]) -> tuple[object, ...]:
