@@ -181,7 +181,7 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
       std::unique_ptr<Search>& search = worker ? searches[worker] : spare;
       if (search) search->restart();
       else search = Search::make(options, kernels);
-      const Frames frames = {utterance.logits, utterance.logits_stride, utterance.frames,
+      const Chunk frames = {utterance.logits, utterance.logits_stride, utterance.frames,
                              batch.number_bytes == 4};
       if (!search->advance(frames)) return;
       for (const Found& found : search->best(options.nbest)) {
@@ -248,7 +248,7 @@ PyObject* feed_stream(PyObject* arguments) {
   const std::vector<Found> found = stream.locked([&] {
     require(logits.size(0) < INT32_MAX - stream.frame_count, "the stream is too long");
     stream.frame_count += logits.size(0);
-    const Frames frames = {logits.bytes(), logits.stride(0), int(logits.size(0)), single};
+    const Chunk frames = {logits.bytes(), logits.stride(0), int(logits.size(0)), single};
     require(stream.search->advance(frames), "a frame has no softmax");
     return stream.search->best(count);
   });

@@ -118,7 +118,7 @@ class BeamSearch final : public Search {
     link();
   }
 
-  bool advance(const Frames& frames) override {
+  bool advance(const Chunk& frames) override {
     const FrameKernel& kernel = (frames.single ? kernels_.float32 : kernels_.float64).frame;
     const size_t row_bytes = size_t(options_.classes) * (frames.single ? 4 : 8);
     for (int first = 0; first < frames.count;) {

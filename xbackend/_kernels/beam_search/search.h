@@ -19,7 +19,7 @@ struct SearchOptions {
   const WordScorer* words;  // null with neither a language model nor hot words
 };
 
-struct Frames {
+struct Chunk {
   const char* logits;  // each frame is `classes` contiguous numbers
   ptrdiff_t stride;
   int count;
@@ -39,7 +39,7 @@ class Search {
   // Forgets all frames and spans.
   virtual void restart() = 0;
   // False if a frame has no softmax. It has then taken only some of the frames before that one.
-  virtual bool advance(const Frames& frames) = 0;
+  virtual bool advance(const Chunk& frames) = 0;
   // The best hypotheses if the utterance ended here, best first. The search can go on afterwards.
   virtual std::vector<Found> best(int count) = 0;
   virtual const SpanStore& spans() const = 0;
