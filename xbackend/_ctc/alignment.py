@@ -193,7 +193,7 @@ def ctc_align(
         raise feasibility.refusal(too_long)
     has_gaps = free_ends or any(wildcards)
     gaps = cpu.Gaps(_gap_flags(problem, wildcards, free_ends), penalty) if has_gaps else None
-    host = arguments.batch_major(arguments.on_host(logits), layout)
+    host = arguments.batch_major(arguments.host_logits(logits), layout)
     paths = cpu.best_paths(host, problem, gaps, backend.threads())
     alignments = []
     for utterance, target in enumerate(problem.targets()):

@@ -60,7 +60,7 @@ def check_dtype(dtype: Any) -> None:
         raise wrong_dtype(dtype)
 
 
-def on_host(logits: Array) -> HostArray:
+def host_logits(logits: Array) -> HostArray:
     """For the operations that run only on the CPU: the logits in float32 or float64."""
     fetched = logits if type(logits) is np.ndarray else to_numpy(logits)
     check_dtype(fetched.dtype)

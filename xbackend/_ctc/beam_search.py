@@ -136,7 +136,7 @@ class CTCDecoder:
         shape = arguments.Shape.of(logits.shape, layout)
         blank, vocabulary = _read_blank(shape, self._blank, self._vocabulary), self._vocabulary
         frame_counts = shape.read_frame_counts(input_lengths)
-        host = arguments.batch_major(arguments.on_host(logits), layout)
+        host = arguments.batch_major(arguments.host_logits(logits), layout)
         found = self._search.run(host, frame_counts, blank, backend.threads())
         if [] in found:
             utterance = found.index([])
@@ -185,7 +185,7 @@ class DecodingStream:
             )
         shape = arguments.Shape.of((1, *frames.shape), "BTV")
         blank = _read_blank(shape, self._blank, self._vocabulary)
-        host = arguments.on_host(frames)
+        host = arguments.host_logits(frames)
         with self._lock:
             if self._finished:
                 raise ArgumentError("This stream has finished. Call stream() for the next one.")

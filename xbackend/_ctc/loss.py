@@ -48,8 +48,8 @@ def ctc_loss(
         target_lengths: (B,) labels of each target. By default, trailing `ignore_id` is padding.
         blank: The blank's class. A negative one counts from the end.
         layout: The logits' axes: B utterances, T frames and V classes.
-        reduction: "none" gives (B,). "sum", "batch_mean" (the sum over B) and "token_mean" (the
-            sum over the number of labels) give a scalar.
+        reduction: "none" gives (B,). "sum", "batch_mean" (the sum divided by B) and "token_mean"
+            (the sum divided by the number of labels) give a scalar.
         infeasible: For a target that needs more frames than it has: "zero" (loss 0 and a warning),
             "inf" (loss inf) or "raise". Its gradient is 0, and it still counts in a mean.
         ignore_id: The value that pads `targets`.

@@ -52,7 +52,7 @@ class CTCPrefixScorer(Generic[Logits]):
         layout: Layout = "BTV",
     ) -> None:
         self._backend = arguments.backend_for(logits)
-        host = arguments.on_host(logits)
+        host = arguments.host_logits(logits)
         self._shape = shape = Shape.of(host.shape, layout)
         blank = shape.read_blank(blank)
         eos = blank if eos is None else whole_number("eos", eos)
@@ -119,7 +119,7 @@ class CTCPrefixScorer(Generic[Logits]):
             input_lengths: (B,) new frames of each utterance; all of them by default.
         """
         arguments.backend_for(logits)
-        host, first = arguments.on_host(logits), self._shape
+        host, first = arguments.host_logits(logits), self._shape
         shape = Shape.of(host.shape, first.layout)
         if (shape.batch, shape.classes) != (first.batch, first.classes):
             raise ArgumentError(

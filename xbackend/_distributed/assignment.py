@@ -9,6 +9,7 @@ from typing import Any
 from xbackend._core import placement, registry
 from xbackend._core.devices import CPU, Device, format_devices, is_auto
 from xbackend._core.protocols.distributed import Job
+from xbackend._native.extension import requested_threads, usable_cores
 from xbackend.errors import DeviceError
 
 _log = logging.getLogger("xbackend")
@@ -107,9 +108,6 @@ def threads_per_rank(local_size: int, *, bound: bool) -> int:
 
     `bound` says that a launcher may have given this rank its own cores already.
     """
-    chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen.isdecimal() and int(chosen):
-        return int(chosen)
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    return max(1, min(allowed, (machine if bound else allowed) // local_size))
+    usable = usable_cores()
+    shared = (os.cpu_count() or 1) if bound else usable
+    return requested_threads() or max(1, min(usable, shared // local_size))

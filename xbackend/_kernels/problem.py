@@ -42,6 +42,15 @@ def widened(logits: HostArray) -> HostArray:
     return np.asarray(logits, np.float64 if logits.dtype.char == "d" else np.float32)
 
 
+def with_contiguous_frames(logits: HostArray) -> HostArray:
+    """The C++ kernels take any strides but those within a frame."""
+    if logits.strides[-1] == logits.itemsize and logits.flags.aligned:
+        return logits
+    copy = memory.allocate(logits.shape, logits.dtype)
+    copy[...] = logits
+    return copy
+
+
 def run_native(
     function: str, threads: Threads | None, logits: HostArray, problem: Problem, *rest: Any
 ) -> bool:
@@ -49,9 +58,7 @@ def run_native(
     kernel = kernel_name()
     if kernel == "numpy":
         return False
-    if logits.strides[2] != logits.itemsize or not logits.flags.aligned:
-        given, logits = logits, memory.allocate(logits.shape, logits.dtype)
-        logits[...] = given
+    logits = with_contiguous_frames(logits)
     inputs = logits, problem.frame_counts, problem.label_counts, problem.labels, problem.blank
     run, limit = getattr(native, function), memory.UNCHECKED_BYTES
     while True:  # the fast and the wide kernels may each ask once

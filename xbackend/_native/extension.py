@@ -81,14 +81,18 @@ def native_build(user: str) -> str:
     raise KernelError(f"{user} needs the C++ kernel, and has no NumPy form. {kernel_path().reason}")
 
 
-def default_threads() -> Threads:
-    """`OMP_NUM_THREADS`, else the cores that this process may use."""
+def requested_threads() -> int:
+    """The number in `OMP_NUM_THREADS`, or 0 if there is none."""
     asked = (getenv("OMP_NUM_THREADS") or "").partition(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return Threads(min(int(asked), _MOST_THREADS))
-    if hasattr(os, "sched_getaffinity"):
-        return Threads(len(os.sched_getaffinity(0)))
-    return Threads(os.cpu_count() or 1)
+    return int(asked) if asked.isdecimal() else 0
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_threads() -> Threads:
+    return Threads(min(requested_threads(), _MOST_THREADS) or usable_cores())
 
 
 # os.environ.get takes as long as the loss of a short utterance.

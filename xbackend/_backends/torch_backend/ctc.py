@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.forward_ad import unpack_dual
 
 from xbackend._backends.torch_backend import arrays, ctc_autograd, ctc_compiled
@@ -51,6 +52,8 @@ def _prepared(logits: torch.Tensor) -> tuple[torch.Tensor, bool]:
     The loss must then be one opaque operator.
     """
     traced = torch.compiler.is_compiling() or torch._C._is_tracing() or ctc_compiled.in_transform()
+    # PyTorch 2.7 traces the installed drop-in without saying that it is compiling.
+    traced = traced or (type(logits) is not torch.Tensor and is_fake(logits))
     if logits.dtype is not torch.float32:
         _check_dtype(logits)
         # A gradient that is made before its scale is known would underflow in half precision.

@@ -4,12 +4,10 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, SupportsBytes
 
-import numpy as np
-
 from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.ctc import Threads
 from xbackend._kernels.ngram.model import NgramModel
-from xbackend._kernels.problem import Int32Array
+from xbackend._kernels.problem import Int32Array, with_contiguous_frames
 from xbackend._native import extension
 from xbackend.errors import TooLargeError
 
@@ -53,12 +51,6 @@ def share_spelled(spellings: Iterable[bytes], model: NgramModel) -> float:
     return extension.native.share_spelled(tuple(spellings), model.handle)
 
 
-def _rows(logits: HostArray) -> HostArray:
-    if logits.strides[-1] == logits.itemsize and logits.flags.aligned:
-        return logits
-    return np.array(logits, order="C")
-
-
 def _too_large() -> TooLargeError:
     return TooLargeError("The beam search ran out of memory. Use a narrower beam.")
 
@@ -85,7 +77,7 @@ class BeamSearch:
         self, logits: HostArray, frame_counts: Int32Array, blank: int, threads: Threads
     ) -> list[list[Found]]:
         """Decode (B, T, V). An utterance with a frame that has no softmax gets an empty list."""
-        arguments = self.handle, _rows(logits), frame_counts, blank
+        arguments = self.handle, with_contiguous_frames(logits), frame_counts, blank
         try:
             return extension.native.beam_search(build(), *threads, *arguments)
         except MemoryError:
@@ -101,7 +93,9 @@ class RunningSearch:
     def feed(self, logits: HostArray, count: int) -> list[Found]:
         """Take (T, V), in which every frame has a softmax, and give the `count` best so far."""
         try:
-            found = extension.native.feed_stream(self._handle, _rows(logits), count)
+            found = extension.native.feed_stream(
+                self._handle, with_contiguous_frames(logits), count
+            )
         except MemoryError:
             raise _too_large() from None
         return [(score, ctc, _KeptSpans(self._handle, number)) for score, ctc, number in found]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.ctc import Threads
-from xbackend._kernels.problem import Int32Array
+from xbackend._kernels.problem import Int32Array, with_contiguous_frames
 from xbackend._native import memory
 from xbackend._native.extension import native, native_build
 
@@ -40,9 +40,8 @@ class PrefixScorer:
         counts = frame_counts.tolist()
         needed = sum(counts) * self._classes * self._dtype.itemsize
         with memory.claim(needed, "the prefix scorer's copy of the logits"):
-            if logits.strides[2] != logits.itemsize or not logits.flags.aligned:
-                logits = logits.copy()
-            added = native.prefix_extend(self._handle, *threads, logits, frame_counts)
+            frames = with_contiguous_frames(logits)
+            added = native.prefix_extend(self._handle, *threads, frames, frame_counts)
         self._frames += max(counts, default=0) * added
         return added
 
