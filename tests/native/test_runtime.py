@@ -75,10 +75,12 @@ def test_tensors_use_the_threads_of_pytorch_except_after_a_fork():
         "loss = lambda: __import__('xbackend').ctc_loss(*arguments).item()",
         "torch.set_num_threads(3)",
         "torch.ones(1 << 20).exp()",
-        "in_a_fork(lambda: loss() > 0 and status('Threads') == 3)",  # imported only in the child
+        # After a fork, LLVM's OpenMP goes back to the variable's number, and GNU's keeps the 3.
+        "follows_pytorch = lambda: status('Threads') == torch.get_num_threads()",
+        "in_a_fork(lambda: loss() > 0 and follows_pytorch())",  # imported only in the child
         "before, expected = status('Threads'), loss()",
         "assert status('Threads') == before",
-        "in_a_fork(lambda: loss() == expected and status('Threads') == 3)",
+        "in_a_fork(lambda: loss() == expected and follows_pytorch())",
         OMP_NUM_THREADS="1",
     )
 
