@@ -105,9 +105,8 @@ class Reducer:
         self._names, self._arrivals = list(trained), Arrivals(self._trained)
         self._mailbox = _Mailbox(communicator, self._trained[0].device)
         self._missed: list[int] | None = None  # It is None until the last backward pass.
-        self.unused = (
-            0  # This has a bit for each parameter that no pass of the step gave a gradient.
-        )
+        # This has a bit for each parameter that got no gradient in any pass of the step.
+        self.unused = 0
         self._buckets: list[torch.Tensor] = []
         with communicator.waiting(UPDATE, final=False):
             self._ddp = nn.parallel.DistributedDataParallel(
