@@ -53,6 +53,17 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def one_thread():
+    """PyTorch's threads wait longer for each other than many tiny operations take."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Recordings and published vectors that are not part of the repository."""

@@ -10,21 +10,11 @@ from builders.layers import OTHER, container, in_float64, inputs, layer, randomi
 import xbackend as xb
 
 pytestmark = [
+    pytest.mark.usefixtures("one_thread"),
     pytest.mark.chainer,
     pytest.mark.pytorch,
     pytest.mark.filterwarnings("error::xbackend.errors.SettingsWarning"),
 ]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """On a busy machine, PyTorch's threads wait longer for each other than these layers take."""
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 def call(model, x):

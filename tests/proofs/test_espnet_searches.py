@@ -24,16 +24,7 @@ CLASSES, EOS = 30, 29
 only_current = pytest.mark.skipif(not IS_CURRENT, reason="ESPnet 0.10.6 has no such thing")
 only_old = pytest.mark.skipif(IS_CURRENT, reason="the current ESPnet has no such E2E")
 
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """The searches are thousands of tiny operations, which more threads only slow down."""
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def nets(module, name):
