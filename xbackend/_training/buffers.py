@@ -7,7 +7,7 @@ something new, all ranks *review* the buffers together, which is slow and rare.
 
 import warnings
 import zlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -30,6 +30,9 @@ class BufferReport(NamedTuple):
 
     has_news: bool
     checksums: set[int]  # For each replica that had data, of the buffers that must stay alike.
+
+    def merged(self, other: "BufferReport") -> "BufferReport":
+        return BufferReport(self.has_news or other.has_news, self.checksums | other.checksums)
 
 
 class _Finding(NamedTuple):
@@ -191,6 +194,8 @@ class Buffers:
         flags, watched = [], []
         for replica in fed:
             snapshot, live = self._snapshots[replica], self._engine.buffers(replica)
+            if not live and not snapshot.forms:
+                continue
             forms = {name: _form(value) for name, value in live.items()}
             if forms != snapshot.forms and self._is_reshaped(snapshot.forms, forms):
                 flags.append(True)
@@ -205,10 +210,9 @@ class Buffers:
     def report(self, flags: list[list[float]], watched: list[list[float]]) -> BufferReport:
         return BufferReport(self._has_news or any(map(any, flags)), set(map(_checksum, watched)))
 
-    def combine(self, reports: Sequence[BufferReport], fractions: Mapping[int, float]) -> None:
+    def combine(self, report: BufferReport, fractions: Mapping[int, float]) -> None:
         """`fractions` has, for each replica here that had data, its part of the step's weight."""
-        checksums = set().union(*(each.checksums for each in reports))
-        if len(checksums) > 1 or any(each.has_news for each in reports):
+        if report.has_news or len(report.checksums) > 1:
             self._review(fractions)
         if not self._groups or self._world.replicas == 1:
             return

@@ -1,8 +1,7 @@
 """Keeps the replicas equal, and finds out when the ranks have parted."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ from xbackend.errors import ArgumentError, TrainingError, UnsupportedTypeError
 _SHARING = "sharing the weights"
 
 
-@dataclass(frozen=True)
-class Drift:
+class Drift(NamedTuple):
     """How one rank's model has changed other than by a step."""
 
     digest: int | None  # None unless something has written to it
@@ -134,13 +132,15 @@ class Replicas:
         return found
 
     def drift(self, edits: Sequence[list[float]]) -> Drift:
-        digest = int(edits[1][0]) if edits and edits[0][0] else None
-        return Drift(digest, tuple(self._shaped_values(self.unshaped)))
+        """`edits` is what `edits` returned, fetched."""
+        (is_edited,), (digest,) = edits or ([False], [0])
+        shaped = tuple(self._shaped_values(self.unshaped)) if self.unshaped else ()
+        return Drift(int(digest) if is_edited else None, shaped)
 
     @staticmethod
     def have_drifted(drifts: Sequence[Drift]) -> bool:
         """Whether the replicas may have been unequal, which makes their passes void."""
-        return any(drift.newly_shaped or drift.digest != drifts[0].digest for drift in drifts)
+        return bool(drifts[0].newly_shaped) or len(set(drifts)) > 1
 
     def reconcile(self, drifts: Sequence[Drift]) -> None:
         """Make the replicas equal. The lowest rank that has written a value is followed."""

@@ -10,6 +10,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from xbackend._core import registry
@@ -17,15 +18,16 @@ from xbackend._core.protocols import Array
 from xbackend._core.protocols.training import Engine
 from xbackend._distributed import signals
 from xbackend._distributed.world import World, communicator_of
-from xbackend._training import batch_norm
-from xbackend._training.buffers import BufferReport, Buffers
+from xbackend._training import batch_norm, reports
+from xbackend._training.buffers import Buffers
 from xbackend._training.data.microbatches import Microbatch, StepInput
 from xbackend._training.forward import OPTIMIZER, TRAINING, Forward
 from xbackend._training.losses import WHOLE, Ratio, ShareLoss, WeightedSums, add_to
 from xbackend._training.moving_average import MovingAverage
 from xbackend._training.optimizers import Optimizers
 from xbackend._training.progress import Progress
-from xbackend._training.replicas import Drift, Replicas, require_equal, require_same_batches
+from xbackend._training.replicas import Replicas
+from xbackend._training.reports import Report
 from xbackend._training.schedules import Schedule
 from xbackend.errors import TrainingError, UnsupportedTypeError
 
@@ -55,24 +57,6 @@ class Step:
     step: int
     stop_requested: bool
     terms: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass
-class _Report:
-    """What one rank tells the others."""
-
-    step: int
-    rate: float | None  # A rank that had no batch gives None.
-    options: int  # This is a checksum of the optimizers' options.
-    batches: int
-    signature: Any
-    sums: WeightedSums
-    unused: int
-    buffers: BufferReport
-    drift: Drift
-    skipped_late: bool  # `loss_fn` skipped a share, which had been counted already.
-    is_void: bool  # A share that does not belong in the step has left a trace in it.
-    stop_requested: bool
 
 
 @dataclass
@@ -120,11 +104,10 @@ class Stepper:
                     self.replicas.agree_on_trained()
                     passes = _Passes(self._count(given))
                     self._forward_and_backward(given.microbatches, passes)
-                    reports, norm = self._exchange(given, passes, rate, edits)
-                    sums = WeightedSums.total(each.sums for each in reports)
-                    if not _must_repeat(reports, passes, sums):
-                        step = self._decide(reports, passes, sums, norm)
-                        return step, any(each.batches for each in reports)
+                    ranks, norm = self.engine.exchange(self._report(given, passes, rate, edits))
+                    job = reports.total(ranks)
+                    if not _must_repeat(job, passes):
+                        return self._decide(job, ranks, passes, norm), job.batches > 0
                 except BaseException:
                     self.engine.abandon()
                     self.buffers.restore()
@@ -132,7 +115,7 @@ class Stepper:
                     raise
                 # The next attempt draws the same random numbers, and leaves out what was skipped.
                 self.buffers.restore()
-                self.replicas.reconcile([each.drift for each in reports])
+                self.replicas.reconcile(job.drifts)
 
     def _count(self, given: StepInput) -> dict[str, float] | None:
         """The totals that are known before the first pass, so that backward sees true gradients.
@@ -245,14 +228,18 @@ class Stepper:
         terms = {name: detach(value) for name, value in loss.terms.items()}
         return ShareLoss(terms, loss.counts, detach(loss.weight), stats)
 
-    def _exchange(
+    def _report(
         self, given: StepInput, passes: _Passes, rate: float | None, edits: list[Any]
-    ) -> tuple[list[_Report], float]:
-        """Return every rank's report, and the norm of the summed gradient."""
-        values = [value for loss in passes.losses.values() for value in loss.values()]
+    ) -> Report:
+        """Everything that it needs from the device comes in one wait."""
         flags, watched = self.buffers.probe({each.replica for each in passes.losses})
-        fetched = iter(self.engine.fetch([*edits, *flags, *watched, *values]))
-        edits, flags, watched = ([next(fetched) for _ in each] for each in (edits, flags, watched))
+        values = [*edits, *flags, *watched]
+        for loss in passes.losses.values():
+            values += loss.values()
+        fetched = iter(self.engine.fetch(values))
+        edits, flags, watched = [
+            list(islice(fetched, len(each))) for each in (edits, flags, watched)
+        ]
         sums = WeightedSums()
         for microbatch, loss in passes.losses.items():
             weight = sums.add(loss, fetched)
@@ -260,7 +247,7 @@ class Stepper:
             if not weight and loss.counts is None and not isinstance(loss.weight, float):
                 # Backward could not know that its loss, which may be NaN, does not count.
                 microbatch.is_weightless = passes.is_void = True
-        report = _Report(
+        return Report(
             step=self.progress.step,
             rate=rate,
             options=self.optimizers.checksum() if self.world.size > 1 else 0,
@@ -269,37 +256,32 @@ class Stepper:
             sums=sums,
             unused=self.engine.unused(),
             buffers=self.buffers.report(flags, watched),
-            drift=self.replicas.drift(edits),
+            drifts=[self.replicas.drift(edits)],
             skipped_late=passes.skipped_late,
             is_void=passes.is_void,
             stop_requested=signals.requested(),
         )
-        reports, norm = self.engine.exchange(report)
-        if len(reports) > 1:
-            _require_agreement(reports)
-        return reports, norm
 
-    def _decide(
-        self, reports: list[_Report], passes: _Passes, sums: WeightedSums, norm: float
-    ) -> Step:
-        progress, has_data = self.progress, bool(sums.weight and sums.counted_terms())
-        rate = next((each.rate for each in reports if each.rate is not None), math.nan)
-        unused = functools.reduce(int.__and__, (each.unused for each in reports))
-        if has_data and unused.bit_count() == len(self.engine.trained):
+    def _decide(self, job: Report, ranks: list[Report], passes: _Passes, norm: float) -> Step:
+        """`norm` is that of the summed gradient."""
+        progress, sums, had_batches = self.progress, job.sums, job.batches > 0
+        corrections = _corrections(passes, sums)
+        has_data = bool(sums.weight and corrections)
+        rate = math.nan if job.rate is None else job.rate
+        if has_data and job.unused.bit_count() == len(self.engine.trained):
             warnings.warn(
                 "No parameter got a gradient in this step. Check that the model is not all frozen "
                 "and that loss_fn does not detach the loss.",
                 stacklevel=4,
             )
-        to_mean = max(_corrections(passes, sums), default=0.0) / (progress.loss_scale or 1.0)
+        to_mean = max(corrections, default=0.0) / (progress.loss_scale or 1.0)
         norm = norm * to_mean if has_data else 0.0
-        had_batches = any(each.batches for each in reports)
         is_taken = has_data and sums.is_finite and math.isfinite(norm)
         if is_taken:
             clip = min(1.0, self.clip_norm / (norm + 1e-6)) if self.clip_norm else 1.0
             fractions = {replica: own / sums.weight for replica, own in passes.weights.items()}
-            self.buffers.combine([each.buffers for each in reports], fractions)
-            self.engine.finish_gradients(unused, to_mean, clip)
+            self.buffers.combine(job.buffers, fractions)
+            self.engine.finish_gradients(job.unused, to_mean, clip)
             self._apply(rate)
         else:
             self.buffers.restore()
@@ -308,9 +290,8 @@ class Stepper:
         self.buffers.settle()
         self.replicas.settle()
         if has_data and not is_taken:
-            progress.met_nonfinite([each.sums for each in reports], norm, self.max_nonfinite)
-        stop = any(each.stop_requested for each in reports)
-        if stop and had_batches:
+            progress.met_nonfinite([each.sums for each in ranks], norm, self.max_nonfinite)
+        if job.stop_requested and had_batches:
             signals.announce()
         self.last_sums = sums
         return Step(
@@ -321,7 +302,7 @@ class Stepper:
             lr=rate,
             skipped=not is_taken,
             step=progress.step,
-            stop_requested=stop,
+            stop_requested=job.stop_requested,
             terms=sums.mean_terms,
         )
 
@@ -368,23 +349,8 @@ def _corrections(passes: _Passes, sums: WeightedSums) -> set[float]:
     }
 
 
-def _must_repeat(reports: list[_Report], passes: _Passes, sums: WeightedSums) -> bool:
+def _must_repeat(job: Report, passes: _Passes) -> bool:
     """One factor cannot correct several terms whose totals a skipped share has changed."""
-    if any(each.skipped_late for each in reports) and len(_corrections(passes, sums)) > 1:
+    if job.skipped_late and len(_corrections(passes, job.sums)) > 1:
         return True
-    return any(each.is_void for each in reports) or Replicas.have_drifted(
-        [each.drift for each in reports]
-    )
-
-
-def _require_agreement(reports: list[_Report]) -> None:
-    require_equal([each.step for each in reports], "the step", "Call load on every rank.")
-    require_equal(
-        [each.rate for each in reports], "the learning rate", "Change it on every rank alike."
-    )
-    require_equal(
-        [each.options for each in reports],
-        "the checksum of the optimizer's options",
-        "Change them on every rank alike.",
-    )
-    require_same_batches([each.signature for each in reports])
+    return job.is_void or Replicas.have_drifted(job.drifts)
