@@ -16,6 +16,8 @@ def is_numeric(array: Any) -> bool:
 
 
 def host_array(data: Any) -> HostArray:
+    if type(data) is np.ndarray and is_numeric(data):
+        return data
     is_flat = isinstance(data, list | tuple) and all(isinstance(x, int | float) for x in data)
     try:
         array = np.asarray(data if is_flat else to_numpy(data))

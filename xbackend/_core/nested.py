@@ -5,12 +5,17 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
+
 # Fields that a framework's named tuple must keep as they are. Its backend lists them here.
 FIXED_FIELDS: dict[type, Collection[str]] = {}
+_COMMON_LEAVES = {np.ndarray, str, int, float}
 
 
 def _children(obj: Any) -> list[tuple[Any, str, Any]] | None:
     """Return (key, step of the path, value) for each child, or None for a leaf."""
+    if type(obj) in _COMMON_LEAVES:
+        return None
     if isinstance(obj, Mapping):
         return [(key, f"[{key!r}]", value) for key, value in obj.items()]
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):

@@ -48,6 +48,7 @@ FRAMEWORKS = {
         process_per_device=True,
     ),
 }
+_ARRAY_BACKENDS: dict[type, str | None] = {}  # A step asks about the same few types many times.
 
 
 def canonical_name(name: object, source: str = "backend") -> str:
@@ -151,6 +152,13 @@ def imported_backends() -> Iterator[str]:
 
 def array_backend(obj: object) -> str | None:
     """The backend whose array `obj` is, if any."""
+    try:
+        return _ARRAY_BACKENDS[type(obj)]
+    except KeyError:
+        return _ARRAY_BACKENDS.setdefault(type(obj), _find_array_backend(obj))
+
+
+def _find_array_backend(obj: object) -> str | None:
     if isinstance(obj, np.ndarray):
         return "numpy"
     for backend in imported_backends():

@@ -1,20 +1,22 @@
 """The global random generators of Python, NumPy and the frameworks."""
 
-import contextlib
 import functools
 import hashlib
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from xbackend._core import arguments, registry
+from xbackend._core.devices import Device
 from xbackend._core.import_hooks import when_imported
+from xbackend._core.protocols.training import Generators
 
 _chosen: int | None = None
+_numpy_random: Any = np.random  # NumPy's stubs lack the functions that swap its bit generator.
 
 
 def derive(*parts: int) -> int:
@@ -37,17 +39,21 @@ def _spare_bits() -> np.random.MT19937:
     return np.random.MT19937(0)
 
 
-@contextlib.contextmanager
-def host_preserved() -> Iterator[None]:
-    """Put Python's and NumPy's generators back afterwards. Call `seed_host` before drawing."""
-    module: Any = np.random  # NumPy's stubs lack the two functions used here.
-    python_state, numpy_bits = random.getstate(), module.get_bit_generator()
-    module.set_bit_generator(_spare_bits())  # Swapping is far quicker than copying the state.
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        module.set_bit_generator(numpy_bits)
+class Preserved:
+    """A context that puts the generators back afterwards. Seed them inside it before drawing."""
+
+    def __init__(self, framework: Generators, devices: Sequence[Device]) -> None:
+        self._framework, self._devices = framework, devices
+
+    def __enter__(self) -> None:
+        self._python, self._native = random.getstate(), self._framework.get_state(self._devices)
+        self._numpy = _numpy_random.get_bit_generator()
+        _numpy_random.set_bit_generator(_spare_bits())  # This is far quicker than a copy.
+
+    def __exit__(self, *error: object) -> None:
+        _numpy_random.set_bit_generator(self._numpy)
+        random.setstate(self._python)
+        self._framework.set_state(self._native)
 
 
 def _seed_framework(backend: str, value: int) -> None:

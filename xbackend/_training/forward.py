@@ -1,8 +1,7 @@
 """From a microbatch to its loss: seed, collate, place, and call `loss_fn`."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,12 +38,9 @@ class Forward:
     # This is set whenever the generators are seeded, which the prefetching thread waits for.
     seeded: threading.Event = field(default_factory=threading.Event)
 
-    @contextlib.contextmanager
-    def generators_preserved(self) -> Iterator[None]:
+    def generators_preserved(self) -> seeding.Preserved:
         """Replicas draw differently in a step, but the program's own draws must stay alike."""
-        generators = registry.lookup(self.world.backend).generators
-        with seeding.host_preserved(), generators.preserved(self.world.devices):
-            yield
+        return seeding.Preserved(registry.lookup(self.world.backend).generators, self.world.devices)
 
     def seed_of(self, *stream: int) -> int:
         progress = self.progress

@@ -73,7 +73,7 @@ class Loss:
     stats: Mapping[str, Any] | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class ShareLoss:
     """The loss of one microbatch, checked. Its values are still on their device."""
 
@@ -95,6 +95,8 @@ def _is_numeric(value: Any) -> bool:
 
 
 def is_scalar(value: Any) -> bool:
+    if type(value) in (int, float):
+        return True
     return _is_numeric(value) and math.prod(getattr(value, "shape", ())) == 1
 
 
@@ -126,7 +128,7 @@ def as_loss(returned: Any) -> Loss:
     if isinstance(returned, tuple) and len(returned) == 3:
         returned = Loss(returned[0], returned[2], returned[1])
     loss = returned if isinstance(returned, Loss) else Loss(returned)
-    if not isinstance(loss.stats, Mapping | None):
+    if loss.stats is not None and not isinstance(loss.stats, Mapping):
         raise UnsupportedTypeError(
             f"The stats are a {type(loss.stats).__qualname__}. Return a dict of scalars, as in "
             "Loss(value, stats={...}) or (loss, stats, weight)."
@@ -145,7 +147,7 @@ def read_counts(returned: Any) -> dict[str, float]:
 
 
 def _read_terms(loss: Loss, counts: Mapping[str, float] | None, is_bare: bool) -> dict[str, Any]:
-    if not isinstance(loss.value, Mapping) or (is_bare and counts is None):
+    if (is_bare and counts is None) or not isinstance(loss.value, Mapping):
         _require_scalar(loss.value, "The loss")
         if counts is not None and len(counts) > 1:
             raise ArgumentError(

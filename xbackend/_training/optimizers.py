@@ -1,6 +1,7 @@
 """Optimizers with one meaning on every backend, and those that an Updater steps."""
 
 import math
+import operator
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -161,24 +162,26 @@ class Optimizers:
                 )
             self._functions.check(native)
         self.states = [OptimizerState(self._backend, model, native) for native in self.natives]
-        self._identities: list[list[int]] = []
+        self._parameters: list[Array] = []
         self._stepped: Collection[int] = ()
         self.stepped()
 
     def stepped(self) -> Collection[int]:
         """The `id` of each parameter. They are checked again whenever a group has been added."""
-        identities = [
-            list(map(id, self._functions.parameters(each) or ())) for each in self.natives
-        ]
-        if identities != self._identities:
-            self._check(identities)
-            self._identities, self._stepped = identities, frozenset().union(*identities)
+        parameters: list[Array] = []
+        for native in self.natives:
+            parameters += self._functions.parameters(native) or ()
+        before = self._parameters
+        if len(parameters) != len(before) or not all(map(operator.is_, parameters, before)):
+            self._check()
+            self._parameters, self._stepped = parameters, frozenset(map(id, parameters))
         return self._stepped
 
-    def _check(self, identities: list[list[int]]) -> None:
+    def _check(self) -> None:
         owned = {id(each): k for k, each in self._backend.models.parameters(self._model).items()}
         taken: set[int] = set()
-        for own in identities:
+        for native in self.natives:
+            own = list(map(id, self._functions.parameters(native) or ()))
             if strays := sum(each not in owned for each in own):
                 raise ArgumentError(
                     f"{strays} of the optimizer's {len(own)} parameters are not in the model, so "

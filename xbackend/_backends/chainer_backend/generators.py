@@ -1,7 +1,7 @@
 """The `Generators` protocol for Chainer, which draws from NumPy, and on GPUs from CuPy."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from chainer.backends import cuda
@@ -16,19 +16,20 @@ def initial_seed() -> int:
     return value
 
 
-@contextlib.contextmanager
-def preserved(devices: Sequence[Device]) -> Iterator[None]:
-    states = {}
+def get_state(devices: Sequence[Device]) -> dict[int | None, Any]:
+    """`reseed` replaces a GPU's generator, so keeping the old one keeps its state."""
+    generators = {}
     for device in devices:
         if device.type == "cuda":
             with cuda.Device(device.index):
-                states[device.index] = cuda.cupy.random.get_random_state()
-    try:
-        yield
-    finally:
-        for index, state in states.items():
-            with cuda.Device(index):
-                cuda.cupy.random.set_random_state(state)
+                generators[device.index] = cuda.cupy.random.get_random_state()
+    return generators
+
+
+def set_state(state: dict[int | None, Any]) -> None:
+    for index, generator in state.items():
+        with cuda.Device(index):
+            cuda.cupy.random.set_random_state(generator)
 
 
 def reseed(value: int, device: Device) -> None:

@@ -1,6 +1,7 @@
 """The `Arrays` protocol for PyTorch."""
 
 import functools
+import math
 import sys
 from typing import Any
 
@@ -60,10 +61,12 @@ def convert(data: Array, device: Device, dtype: Any = None) -> torch.Tensor:
             data = convert(data.view(np.int16), CPU).view(torch.bfloat16)
             return convert(data, device, dtype)
         # PyTorch shares no memory that is read-only, byte-swapped or oddly strided.
-        odd_strides = any(stride < 0 or stride % data.itemsize for stride in data.strides)
+        odd_strides = min(data.strides, default=0) < 0 or math.gcd(*data.strides) % data.itemsize
         if odd_strides or not data.flags.writeable or not data.dtype.isnative:
             data = data.astype(data.dtype.newbyteorder("="), order="C")
         data = torch.from_numpy(data)
+        if device is CPU and dtype is None:
+            return data
     return data.to(native_device(device), _native_dtype(dtype))
 
 

@@ -6,7 +6,6 @@ custom Function may do. So hooks stay only on the parameters that have ever gone
 """
 
 import functools
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-_GRAD = operator.attrgetter("grad")
+from xbackend._backends.torch_backend.gradients import gradient_of
 
 
 def _note(noted: set[int], index: int, gradients: Any) -> None:
@@ -45,13 +44,13 @@ class Arrivals:
 
     def before_backward(self) -> None:
         self._noted.clear()
-        self._before = list(map(_GRAD, self._parameters))
+        self._before = list(map(gradient_of, self._parameters))
         self._versions = [None if each is None else each._version for each in self._before]
 
     def after_backward(self, roots: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
         """The parameters that got no gradient from `roots`, and those that were never reached."""
         before, self._before = self._before, []
-        after = enumerate(map(_GRAD, self._parameters))
+        after = enumerate(map(gradient_of, self._parameters))
         unchanged = [
             index
             for index, gradient in after

@@ -1,8 +1,8 @@
 """The `Engine` protocol for PyTorch: one replica in each process."""
 
 import contextlib
+import itertools
 import math
-import operator
 import sys
 import warnings
 import zlib
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from xbackend._backends.torch_backend import arrays, gradients, models, multi_tensor
+from xbackend._backends.torch_backend.gradients import version_of
 from xbackend._backends.torch_backend.inventory import Inventory
 from xbackend._backends.torch_backend.reducer import Reducer
 from xbackend._core.devices import Device
@@ -20,7 +21,7 @@ from xbackend._core.protocols.distributed import Communicator
 from xbackend._core.protocols.training import UPDATE, Report
 from xbackend.errors import ArgumentError
 
-_VERSION = operator.attrgetter("_version")
+_NOTHING = contextlib.nullcontext()
 
 
 def _without_parallel_wrappers(model: nn.Module) -> nn.Module:
@@ -48,10 +49,10 @@ def _refuse_sharded(model: nn.Module) -> None:
         )
 
 
-def _seed(like: torch.Tensor, factor: Any) -> torch.Tensor:
+def _seed(like: torch.Tensor, factor: Any) -> torch.Tensor | None:
     if isinstance(factor, torch.Tensor):
         return factor.to(like).reshape(like.shape)
-    return torch.full_like(like, factor)
+    return None if factor == 1 else torch.full_like(like, factor)  # Autograd supplies the 1.
 
 
 class TorchEngine:
@@ -108,7 +109,7 @@ class TorchEngine:
     def stamp(self, ignored: Collection[str]) -> object:
         parameters = self._inventory.parameters
         return (
-            list(map(_VERSION, parameters)),
+            list(map(version_of, parameters)),
             list(map(torch.Tensor.data_ptr, parameters)),
             multi_tensor.versions(self._shared_buffers(ignored)),
         )
@@ -133,6 +134,7 @@ class TorchEngine:
         trained = list(self.trained.values())
         self._stepped = [each for each in trained if id(each) in stepped]
         self._not_stepped = [each for each in trained if id(each) not in stepped]
+        self._stepped_norm = gradients.Norm(self._stepped)
         if self._reducer is not None and not self._reducer.covers(trained):
             self.abandon()
         if self._reducer is None and trained and self.needs_reducer():
@@ -142,27 +144,28 @@ class TorchEngine:
     def clear_gradients(self, stepped: Collection[int]) -> None:
         if self._prepared_for[0] is not self._inventory or self._prepared_for[1] is not stepped:
             self._prepare(stepped)
-        self._gradients: list[torch.Tensor] = []  # These are of the stepped parameters.
         for parameter in self._inventory.parameters:
             parameter.grad = None
         self._after_backward: list[int] = []
         if self._reducer is not None:
             self._reducer.start_step()
-            self._versions = list(map(_VERSION, self.trained.values()))
+            self._versions = list(map(version_of, self.trained.values()))
 
     @contextlib.contextmanager
     def running(self, replica: int) -> Iterator[nn.Module]:
-        with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.set_grad_enabled(not self._is_evaluating))
-            if self._precision != "float32":
-                dtype = getattr(torch, self._precision)
-                modes.enter_context(torch.autocast(self._device_type, dtype))
-            if self._reducer is not None and not self._is_evaluating:
-                modes.enter_context(self._reducer.visible_to_the_compiler())
+        autocast: contextlib.AbstractContextManager[Any] = _NOTHING
+        if self._precision != "float32":
+            autocast = torch.autocast(self._device_type, getattr(torch, self._precision))
+        reducer = None if self._is_evaluating else self._reducer
+        with (
+            torch.set_grad_enabled(not self._is_evaluating),
+            autocast,
+            reducer.visible_to_the_compiler() if reducer else _NOTHING,
+        ):
             yield self._model
 
     def _gradient_stamp(self) -> list[int]:
-        return list(map(_VERSION, gradients.of(self.trained.values())))
+        return list(map(version_of, gradients.of(self.trained.values())))
 
     def has_stray_gradient(self, replica: int) -> bool:
         return self._gradient_stamp() != self._after_backward
@@ -170,8 +173,11 @@ class TorchEngine:
     def backward(
         self, replica: int, terms: Sequence[tuple[torch.Tensor, Any]], *, last: bool
     ) -> None:
-        terms = [term for term in terms if term[0].requires_grad]
-        roots, seeds = [each for each, _ in terms], [_seed(*term) for term in terms]
+        roots, seeds = [], []
+        for term, factor in terms:
+            if term.requires_grad:
+                roots.append(term)
+                seeds.append(_seed(term, factor))
         if last and self._reducer is not None:
             self._reducer.backward(roots, seeds)
         elif roots:
@@ -182,20 +188,20 @@ class TorchEngine:
     def end_backward(self) -> None:
         """With no other rank to wait for, the norm can be fetched together with the losses."""
         if self._reducer is None:
-            self._gradients = gradients.of(self._stepped)
+            self._norms, self._gradient_count = self._stepped_norm.vectors()
         else:
             self._reducer.end_backward()
-        self._norms = gradients.norms(self._gradients)
+            self._norms = []
 
     def fetch(self, values: Sequence[Any]) -> list[list[float]]:
         fetched = multi_tensor.fetch([*values, *self._norms])
-        self._norm = math.hypot(*(math.hypot(*each) for each in fetched[len(values) :]))
+        self._norm = math.hypot(*itertools.chain(*fetched[len(values) :]))
         return fetched[: len(values)]
 
     def unused(self) -> int:
         if self._reducer is not None:
             return self._reducer.unused
-        if len(self._gradients) == len(self.trained):
+        if self._gradient_count == len(self.trained):
             return 0
         return sum(1 << at for at, each in enumerate(self.trained.values()) if each.grad is None)
 
@@ -207,14 +213,13 @@ class TorchEngine:
             self._reducer.finish(report)
             # The buckets' norm would be quicker, but their layout changes after the first step,
             # so a resumed run would round it differently.
-            self._gradients = gradients.of(self._stepped)
-            reports, norms = self._reducer.receive(gradients.norms(self._gradients))
+            reports, norms = self._reducer.receive(self._stepped_norm.vectors()[0])
         # DDP has divided the sum by the number of ranks.
         norm = math.hypot(*norms) * self._communicator.size
         return reports or self._communicator.gather(report, UPDATE), norm
 
     def _warn_of_writes(self) -> None:
-        versions = list(map(_VERSION, self.trained.values()))
+        versions = list(map(version_of, self.trained.values()))
         if versions == self._versions:
             return
         for name, now, before in zip(self.trained, versions, self._versions, strict=True):
@@ -226,12 +231,13 @@ class TorchEngine:
                 )
 
     def finish_gradients(self, unused: int, factor: float, clip: float) -> None:
-        stepped, self._gradients = self._gradients, []
-        if self._reducer is not None and not self._not_stepped:
-            stepped = self._reducer.buckets() or stepped  # They are fewer than their views.
         factor *= self._communicator.size
-        gradients.scale(stepped, factor * clip)
-        gradients.scale(gradients.of(self._not_stepped), factor)
+        if factor * clip != 1:
+            # The buckets are fewer than their views.
+            buckets = self._reducer.buckets() if self._reducer and not self._not_stepped else []
+            gradients.scale(buckets or gradients.of(self._stepped), factor * clip)
+        if self._not_stepped:
+            gradients.scale(gradients.of(self._not_stepped), factor)
         if unused:
             for index, parameter in enumerate(self.trained.values()):
                 if unused >> index & 1:
@@ -241,7 +247,7 @@ class TorchEngine:
         """DDP cannot start a step while one is unfinished, so the next step makes a new one."""
         if self._reducer is not None:
             self._reducer.close()
-        self._reducer, self._prepared_for, self._gradients = None, (None, None), []
+        self._reducer, self._prepared_for = None, (None, None)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """The `Generators` protocol for PyTorch."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -10,22 +9,24 @@ from xbackend._core.devices import Device
 
 def _generators(devices: Sequence[Device]) -> list[torch.Generator]:
     # Not torch.manual_seed, which is slow and reaches every GPU.
-    gpus = [device.index for device in devices if device.type == "cuda"]
-    return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+    generators = [torch.default_generator]
+    for device in devices:
+        if device.type == "cuda":
+            generators.append(torch.cuda.default_generators[device.index])
+    return generators
 
 
 def initial_seed() -> int:
     return torch.initial_seed()
 
 
-@contextlib.contextmanager
-def preserved(devices: Sequence[Device]) -> Iterator[None]:
-    states = [(generator, generator.get_state()) for generator in _generators(devices)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
+def get_state(devices: Sequence[Device]) -> list[tuple[torch.Generator, torch.Tensor]]:
+    return [(generator, generator.get_state()) for generator in _generators(devices)]
+
+
+def set_state(state: list[tuple[torch.Generator, torch.Tensor]]) -> None:
+    for generator, own in state:
+        generator.set_state(own)
 
 
 def reseed(value: int, device: Device) -> None:

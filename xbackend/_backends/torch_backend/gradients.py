@@ -1,19 +1,18 @@
 """The norm and the scaling of many gradients, in few calls."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
-from torch._utils import _flatten_dense_tensors
 
 # Mapping these over the tensors is several times quicker than a comprehension.
-_GRAD, _DTYPE, _IS_SPARSE = map(operator.attrgetter, ("grad", "dtype", "is_sparse"))
+gradient_of, version_of = operator.attrgetter("grad"), operator.attrgetter("_version")
 _SMALL, _LARGE = 2**10, 2**18
 
 
 def of(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
-    return [each for each in map(_GRAD, parameters) if each is not None]
+    return [each for each in map(gradient_of, parameters) if each is not None]
 
 
 def scale(gradients: list[torch.Tensor], factor: float) -> None:
@@ -21,32 +20,45 @@ def scale(gradients: list[torch.Tensor], factor: float) -> None:
         torch._foreach_mul_(gradients, factor)
 
 
-def _regrouped_for_a_cpu(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor costs a call there, so the small ones are joined.
+class Norm:
+    """Takes the norm of the gradients of `parameters`, in an order that only they decide.
 
-    The norm of a very large one is taken in parts, which round less.
+    On a CPU each tensor costs a call, so the small ones that can be joined are. The norm of a very
+    large one is taken in parts there, which round less.
     """
-    sizes = list(map(torch.Tensor.numel, gradients))
-    if max(sizes) <= _SMALL:
-        return [_flatten_dense_tensors(gradients)]
-    small: list[torch.Tensor] = []
-    parts: list[torch.Tensor] = []
-    for gradient, size in zip(gradients, sizes, strict=True):
-        if size <= _SMALL:
-            small.append(gradient)
-        else:
-            parts += [gradient] if size <= _LARGE else gradient.flatten().split(_LARGE)
-    return [*parts, _flatten_dense_tensors(small)] if small else parts
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        alike: dict[object, list[nn.Parameter]] = {}
+        self._others: list[nn.Parameter] = []
+        for each in parameters:
+            if each.is_cpu and each.ndim and each.numel() <= _SMALL:
+                alike.setdefault((each.dtype, each.shape[1:]), []).append(each)
+            else:
+                self._others.append(each)
+        self._alike = list(alike.values())
+
+    def vectors(self) -> tuple[list[torch.Tensor], int]:
+        """Vectors on the device that together have that norm, and the number of gradients."""
+        gradients = of(self._others)
+        count = len(gradients)
+        for parameters in self._alike:
+            small = of(parameters)
+            count += len(small)
+            try:
+                gradients += [torch.cat(small)] if len(small) > 1 else small
+            except RuntimeError:  # One of them is sparse, or its `data` has a new shape.
+                gradients += small
+        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+        for each in gradients:
+            dense = each.coalesce().values() if each.is_sparse else each
+            parts = by_dtype.setdefault(dense.dtype, [])
+            if dense.is_cpu and dense.numel() > _LARGE:
+                parts += dense.flatten().split(_LARGE)
+            else:
+                parts.append(dense)
+        return [_norms(parts, dtype) for dtype, parts in by_dtype.items()], count
 
 
-def norms(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Vectors on the gradients' device, which together have the norm of the gradients."""
-    if any(map(_IS_SPARSE, gradients)):
-        gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    dtypes, vectors = set(map(_DTYPE, gradients)), []
-    for dtype in sorted(dtypes, key=str):
-        group = gradients if len(dtypes) == 1 else [g for g in gradients if g.dtype == dtype]
-        parts = _regrouped_for_a_cpu(group) if group[0].is_cpu else group
-        wide = torch.promote_types(dtype, torch.float32)
-        vectors.append(torch.stack(torch._foreach_norm(parts, 2, dtype=wide)))
-    return vectors
+def _norms(parts: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    wide = None if dtype is torch.float32 else torch.promote_types(dtype, torch.float32)
+    return torch.stack(torch._foreach_norm(parts, 2, dtype=wide))

@@ -1,5 +1,6 @@
 """A model's parameters and buffers, listed once and kept up to date without walking it again."""
 
+import gc
 import itertools
 import operator
 from collections.abc import Mapping
@@ -7,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from xbackend._backends.torch_backend import models, multi_tensor
 
-_LAZY = nn.parameter.UninitializedTensorMixin
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def _is_ordinary(buffer: torch.Tensor | None) -> bool:
     return buffer is None or not (
-        isinstance(buffer, _LAZY) or buffer.is_quantized or models.why_unwritable(buffer)
+        is_lazy(buffer) or buffer.is_quantized or models.why_unwritable(buffer)
     )
 
 
@@ -32,35 +33,37 @@ class Inventory:
         self._lazy: list[torch.Tensor] = []
         for layer, prefix in layers.items():
             for name, each in layer._parameters.items():
-                if each is not None and not isinstance(each, _LAZY):
+                if each is not None and not is_lazy(each):
                     first_names.setdefault(id(each), (prefix + name, each))
             for name, each in layer._buffers.items():
                 if _is_ordinary(each):
                     self._slots[prefix + name] = layer, layer._buffers, name
             tensors = (*layer._parameters.values(), *layer._buffers.values())
-            self._lazy += [each for each in tensors if isinstance(each, _LAZY)]
+            self._lazy += [each for each in tensors if is_lazy(each)]
         self.parameters = [each for _, each in first_names.values()]
         self.trained = {name: each for name, each in first_names.values() if each.requires_grad}
-        # Views of a dict follow it. A scripted module has no real dicts, and cannot change.
+        # A scripted module has no real dicts, and cannot change.
         plain = [each for each in layers if not isinstance(each, torch.jit.ScriptModule)]
-        views = [
-            view
-            for each in plain
-            for view in (each._modules.values(), each._parameters.values(), each._buffers.keys())
-        ]
-        # Most are empty, and it is quicker to see that they still are than to walk them.
-        self._views, self._empty = list(filter(None, views)), [each for each in views if not each]
-        self._members = list(itertools.chain.from_iterable(self._views))
+        self._dicts = [held for each in plain for held in (each._modules, each._parameters)]
+        self._buffer_dicts = [each._buffers for each in plain]
+        self._members = self._current_members()
         self._flags = list(map(_REQUIRES_GRAD, self.parameters))
 
+    def _current_members(self) -> list[object]:
+        """The layers, the parameters and the buffers' names."""
+        # This lists the values of all the dicts in one call, where a loop would make an iterator
+        # for each.
+        values = gc.get_referents(*self._dicts)
+        values += itertools.chain.from_iterable(filter(None, self._buffer_dicts))
+        return values
+
     def is_current(self) -> bool:
-        members = list(itertools.chain.from_iterable(self._views))
+        members = self._current_members()
         return (
             len(members) == len(self._members)
-            and not any(self._empty)
             and all(map(operator.is_, members, self._members))
             and self._flags == list(map(_REQUIRES_GRAD, self.parameters))
-            and all(isinstance(each, _LAZY) for each in self._lazy)
+            and all(map(is_lazy, self._lazy))
         )
 
     def buffers(self) -> dict[str, Any]:

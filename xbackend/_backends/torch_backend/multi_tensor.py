@@ -14,6 +14,7 @@ from xbackend._core.devices import Device
 from xbackend._core.host import host_array
 
 _DTYPE = attrgetter("dtype")
+_NUMBERS = int, float
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
@@ -33,12 +34,12 @@ def fetch(values: Sequence[Any]) -> list[list[float]]:
     fetched: list[list[float]] = []
     on_devices: dict[torch.device, list[int]] = {}
     for index, value in enumerate(values):
-        if not isinstance(value, torch.Tensor):
-            value = (
-                [value] if isinstance(value, int | float) else host_array(value).ravel().tolist()
-            )
+        if isinstance(value, _NUMBERS):
+            value = [value]
+        elif not isinstance(value, torch.Tensor):
+            value = host_array(value).ravel().tolist()
         elif value.is_cpu:
-            value = [value.item()] if value.ndim == 0 else value.flatten().tolist()
+            value = value.flatten().tolist() if value.ndim else [value.item()]
         else:
             on_devices.setdefault(value.device, []).append(index)
         fetched.append(value)

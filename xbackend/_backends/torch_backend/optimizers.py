@@ -1,6 +1,8 @@
 """The `Optimizers` protocol for PyTorch."""
 
 import inspect
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import nn, optim
 from xbackend.errors import ArgumentError
 
 _CLASSES = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "adadelta": optim.Adadelta}
+_PARAMETERS = operator.itemgetter("params")
 
 
 def make(
@@ -27,7 +30,7 @@ def make(
 def parameters(optimizer: Any) -> list[nn.Parameter] | None:
     if not isinstance(optimizer, optim.Optimizer):
         return None
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(map(_PARAMETERS, optimizer.param_groups)))
 
 
 def check(optimizer: optim.Optimizer) -> None:
@@ -49,8 +52,12 @@ def set_option(optimizer: optim.Optimizer, name: str, value: Any) -> None:
 
 
 def learning_rates(optimizer: optim.Optimizer) -> list[float]:
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    return [] if any(rate is None for rate in rates) else [float(rate) for rate in rates]
+    rates = []
+    for group in optimizer.param_groups:
+        if group.get("lr") is None:
+            return []
+        rates.append(float(group["lr"]))
+    return rates
 
 
 def set_learning_rates(optimizer: optim.Optimizer, rates: Sequence[float]) -> None:

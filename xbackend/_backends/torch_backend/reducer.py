@@ -137,7 +137,7 @@ class Reducer:
             with waiting, torch.enable_grad(), self._ddp.no_sync():
                 self._ddp()
 
-    def backward(self, roots: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]) -> None:
+    def backward(self, roots: Sequence[torch.Tensor], seeds: Sequence[Any]) -> None:
         """The step's last backward pass, which reduces the gradients. Others only accumulate."""
         with torch.enable_grad():
             self._ddp()

@@ -226,8 +226,10 @@ class Generators(Protocol):
     def initial_seed(self) -> int:
         """A seed that follows the framework's own seeding, without drawing."""
 
-    def preserved(self, devices: Sequence[Device]) -> AbstractContextManager[None]:
-        """Put the generators back afterwards."""
+    def get_state(self, devices: Sequence[Device]) -> Any:
+        """What `set_state` needs to undo a `reseed` and the draws that follow it."""
+
+    def set_state(self, state: Any) -> None: ...
 
     def reseed(self, value: int, device: Device) -> None: ...
 

@@ -15,6 +15,8 @@ from xbackend.errors import ArgumentError, StateError
 
 def is_indexed(obj: object) -> bool:
     """Whether `obj` is a list of examples, or can stand for one."""
+    if type(obj) is list:
+        return True
     has_items = hasattr(obj, "__getitem__") and hasattr(obj, "__len__")
     return has_items and not isinstance(obj, Mapping | str | bytes)
 

@@ -16,7 +16,7 @@ Collate = Callable[[list[Any]], Any]
 _IDS = (int, str, PurePath)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Microbatch:
     replica: int  # It counts within this process.
     order: int  # This is the batch's place within its step.
@@ -34,7 +34,7 @@ class Microbatch:
         return [self.batch[position] for position in self.positions or ()]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StepInput:
     """This process's part of one step."""
 
