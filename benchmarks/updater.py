@@ -7,13 +7,11 @@ They take steps in turn, so that a slow spell of the machine falls on both.
 """
 
 import argparse
-import functools
 import os
 import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
 os.environ["OMP_NUM_THREADS"] = "1"
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "asr"))
@@ -202,47 +200,38 @@ def option_costs(world, rounds):
 
 
 def bookkeeping(world, rounds):
-    """A step's CPU time in ms outside the model, backward and the optimizer, on 256 tensors.
+    """The CPU time in ms that the Updater adds to a step of a bare loop, on 256 tiny tensors.
 
-    A bare loop spends some there too, since it must free the graph and the last gradients.
+    The loops take turns of several steps, since training has nothing between its steps either.
     """
     import torch
 
-    outside = []
-
-    def timed(function):
-        def call(*args, **kwargs):
-            start = time.thread_time()
-            result = function(*args, **kwargs)
-            outside[-1] -= time.thread_time() - start
-            return result
-
-        return call
-
-    @timed
-    def loss_fn(model, x):
-        return functools.reduce(lambda hidden, layer: layer(hidden), model, x).mean()
-
     def trainable():
-        model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(128))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-        optimizer.step = timed(optimizer.step)
-        return model, optimizer
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(128)))
+        return model, torch.optim.SGD(model.parameters(), lr=0.0)
+
+    def mean_output(model, x):
+        return model(x).mean()
 
     def bare_step(batch):
         optimizer.zero_grad()
-        loss_fn(model, torch.from_numpy(np.stack(batch))).backward()
+        loss = mean_output(model, torch.from_numpy(np.stack(batch[world.rank :: world.size])))
+        loss.backward()
         optimizer.step()
+        return loss.item()
+
+    def seconds(step):
+        batch, start = list(np.ones((4, 4), "f")), time.thread_time()
+        step(batch)
+        return time.thread_time() - start
 
     model, optimizer = trainable()
-    updater = xb.Updater(*trainable(), loss_fn, world=world, collate=np.stack)
-    with mock.patch("torch.autograd.backward", timed(torch.autograd.backward)):
-        for step in [bare_step, updater.update] * (WARM_UP + rounds):
-            outside.append(-time.thread_time())
-            step(list(np.ones((4, 4), "f")))
-            outside[-1] += time.thread_time()
-    bare, own = 1e3 * np.median(np.reshape(outside, (-1, 2))[WARM_UP:], axis=0)
-    return f"{bare:.2f} | {own:.2f} | {own - bare:.2f}"
+    if world.size > 1:
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    steps = bare_step, xb.Updater(*trainable(), mean_output, world=world, collate=np.stack).update
+    times = [[[seconds(step) for _ in range(4)] for step in steps] for _ in range(1 + rounds)]
+    bare, own = 1e3 * np.median(times[1:], axis=2).T
+    return f"{np.median(bare):.2f} | {np.median(own):.2f} | {np.median(own - bare):.2f}"
 
 
 def slow_collate(share):
