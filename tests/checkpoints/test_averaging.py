@@ -6,8 +6,10 @@ from builders.layers import (
     OTHER,
     W,
     assert_same_function,
+    batch_norm,
     container,
     inputs,
+    layer,
     linear,
     network,
     randomised,
@@ -18,7 +20,8 @@ from safetensors.numpy import load_file, save_file
 from training_runs import make_job, train
 
 import xbackend as xb
-from xbackend.errors import ArgumentError, CheckpointError, StateError
+from xbackend._checkpoints.convert import counterparts
+from xbackend.errors import ArgumentError, CheckpointError, SettingsWarning, StateError
 
 
 def written(folder, models, writer="xbackend"):
@@ -48,18 +51,97 @@ def test_floats_are_averaged_and_integers_are_the_last_files(backend, writer, tm
         np.testing.assert_array_equal(array, mean_state(models)[name].astype(array.dtype))
 
 
-@pytest.mark.chainer
-@pytest.mark.pytorch
-@pytest.mark.parametrize("origin", OTHER)
-def test_the_mean_converts_and_backends_do_not_mix(origin, tmp_path):
+def both_ways(test):
+    return pytest.mark.chainer(pytest.mark.pytorch(pytest.mark.parametrize("origin", OTHER)(test)))
+
+
+@both_ways
+def test_the_mean_converts(origin, tmp_path):
     models = [network(origin, seed) for seed in range(2)]
     expected, other = network(origin), network(OTHER[origin])
     xb.set_state(expected, mean_state(models))
     xb.average_checkpoints(written(tmp_path, models), tmp_path / "mean")
     xb.load(tmp_path / "mean", other)
     assert_same_function(expected, other)
-    with pytest.raises(StateError, match="different backends"):
-        xb.average_checkpoints(written(tmp_path, [expected, other]), tmp_path / "mean")
+
+
+def varied(backend, seed):
+    """Layers that convert by name, by stacking gates, and by reordering rows and adding biases."""
+    model = container(
+        backend,
+        net=network(backend),
+        layers=sequential(backend, linear(backend), linear(backend)),
+        stack=layer(
+            backend,
+            chainer=lambda links: links.NStepBiGRU(2, 2, 3, 0.0),
+            pytorch=lambda nn: nn.GRU(2, 3, 2, bidirectional=True),
+        ),
+        cell=layer(
+            backend, chainer=lambda links: links.LSTM(2, 3), pytorch=lambda nn: nn.LSTMCell(2, 3)
+        ),
+    )
+    setattr(model.layers[2], W[backend], getattr(model.layers[0], W[backend]))
+    for part in (model.net, model.layers[0], model.layers[2], model.stack, model.cell):
+        randomised(part, seed)
+    return model
+
+
+@both_ways
+@pytest.mark.filterwarnings("error::xbackend.errors.SettingsWarning")
+def test_files_of_both_backends_average_as_if_each_were_loaded_first(origin, tmp_path):
+    backends = [origin, OTHER[origin], origin, OTHER[origin]]
+    paths = written(tmp_path, [varied(each, seed) for seed, each in enumerate(backends)])
+    loaded = [varied(backends[-1], 9) for _ in paths]
+    for path, model in zip(paths, loaded, strict=True):
+        xb.load(path, model)
+    xb.average_checkpoints(paths, tmp_path / "mean")
+    xb.load(tmp_path / "mean", result := varied(backends[-1], 9))
+    expected = mean_state(loaded)
+    for name, array in xb.get_state(result).items():
+        np.testing.assert_allclose(array, expected[name], rtol=0, atol=2e-7, err_msg=name)
+    assert len(load_file(tmp_path / "mean")) == len(expected) - 1  # One weight is still tied.
+
+
+@both_ways
+def test_a_registered_pair_converts_in_an_average(origin, tmp_path, monkeypatch):
+    monkeypatch.setattr(counterparts, "_REGISTERED", [])
+    models = {
+        "chainer": layer("chainer", chainer=lambda links: links.EmbedID(2, 3), pytorch=None),
+        "pytorch": layer("pytorch", chainer=None, pytorch=lambda nn: nn.Linear(2, 3, bias=False)),
+    }
+    paths = written(tmp_path, [models[origin], last := models[OTHER[origin]]])
+    with pytest.raises(StateError, match="no exact twin"):
+        xb.average_checkpoints(paths, tmp_path / "mean")
+    xb.register_layer(
+        chainer="EmbedID",
+        pytorch="Linear",
+        to_pytorch=lambda arrays: {"weight": arrays["W"].T},
+        to_chainer=lambda arrays: {"W": arrays["weight"].T},
+    )
+    xb.average_checkpoints(paths, tmp_path / "mean")
+    (first,), (second,) = xb.get_state(models[origin]).values(), xb.get_state(last).values()
+    (mean,) = load_file(tmp_path / "mean").values()
+    np.testing.assert_array_equal(mean, (first.T + second) / 2)
+
+
+@both_ways
+def test_files_of_both_backends_are_checked(origin, tmp_path):
+    def average(first, last, writer="xbackend"):
+        xb.average_checkpoints(written(tmp_path, [first, last], writer), tmp_path / "mean")
+
+    other, one = OTHER[origin], container(origin, a=linear(origin))
+    two = container(other, a=linear(other), b=linear(other))
+    for pair, message in [
+        ((one, two), r"in only one of them: b\."),
+        ((two, one), r"in only one of them: b\."),
+        ((linear(origin), linear(other, 2, 3)), r"float32 \(3, 3\) and float32 \(3, 2\)"),
+        ((one, container(other, a=linear(other)), "framework"), r"load\(path, model\) and then"),
+    ]:
+        with pytest.raises(StateError, match=message):
+            average(*pair)
+    assert not (tmp_path / "mean").exists()
+    with pytest.warns(SettingsWarning, match="eps is 0.1 and 1e-05"):
+        average(batch_norm(origin, eps=0.1), batch_norm(other))
 
 
 def test_updaters_average_to_a_model_even_over_one_of_them(backend, tmp_path):

@@ -11,6 +11,8 @@ import numpy as np
 
 from xbackend._checkpoints import differences
 from xbackend._checkpoints.contents import Checkpoint, Stored, Weights
+from xbackend._checkpoints.convert.conversion import translate
+from xbackend._checkpoints.convert.layouts import Transform
 from xbackend._checkpoints.formats import own_format
 from xbackend._checkpoints.formats.opening import FilePath, as_path, open_checkpoint
 from xbackend._core.protocols import HostArray
@@ -25,7 +27,8 @@ def average_checkpoints(paths: Iterable[FilePath], out: FilePath) -> None:
     is in memory, summed in float64.
 
     Args:
-        paths: Checkpoints of one model on one backend, in any format that `load` reads.
+        paths: Checkpoints of one model, in any format that `load` reads. Files of `save` may be of
+            both backends, and are then converted to the last one's.
         out: The file to write, which may be one of `paths`.
 
     Raises:
@@ -79,6 +82,36 @@ def _unwrapped(model: Weights) -> Weights:
     return dataclasses.replace(renamed, metadata=metadata)
 
 
+def _converted(model: Weights, last: Weights, which: str) -> Weights:
+    """`model` in the names and layouts of `last`. An array with no counterpart keeps its name."""
+    source, target = (dataclasses.replace(each, unshaped=[], objects={}) for each in (model, last))
+    translation = translate(source, target, target.tensors)
+    problems = list(dict.fromkeys(translation.refusals.values()))
+    tensors = {key: each for key, each in source.tensors.items() if key not in translation.used}
+    for name, transform in translation.transforms.items():
+        parts = [source.tensors[key] for key in transform.sources]
+        shapes = {key: source.tensors[key].shape for key in transform.sources}
+        if (shape := transform.shape_from(shapes)) is None:
+            problems.append(f"{name}: it cannot be made from {shapes}")
+        elif transform.build is np.asarray:
+            (tensors[name],) = parts  # The same `Stored` keeps a tied array tied.
+        else:
+            read = functools.partial(_built, transform, parts)
+            tensors[name] = Stored(last.tensors[name].dtype, shape, read)
+    if problems:
+        raise _misfit(which, problems)
+    return dataclasses.replace(model, tensors=tensors)
+
+
+def _built(transform: Transform, parts: list[Stored]) -> HostArray:
+    return transform.build(*(part.read() for part in parts))
+
+
+def _misfit(which: str, problems: list[str]) -> StateError:
+    lines = [f"Cannot average {which}:", *problems]
+    return StateError("\n  ".join(lines) + "\nPass files of one model.")
+
+
 def _unlike_layers(model: Weights, last: Weights) -> tuple[list[str], list[str]]:
     """The layers with state that are of different kinds, and the settings that differ."""
     kinds, settings, with_state = [], [], names.by_layer(last.tensors)
@@ -87,7 +120,9 @@ def _unlike_layers(model: Weights, last: Weights) -> tuple[list[str], list[str]]
             continue
         where = path or "the model"
         keys = ("kind",) if layer["kind"] else ("kind", "type")
-        if any(layer[key] != other[key] for key in keys) and path in with_state:
+        # Across backends, the conversion has already decided which layers pair up.
+        is_unlike = model.backend == last.backend and any(layer[key] != other[key] for key in keys)
+        if is_unlike and path in with_state:
             kinds.append("{}: a {} and a {}".format(where, *differences.titles(layer, other)))
         ours, theirs = ({**each["settings"], "hooks": each.get("hooks")} for each in (layer, other))
         settings += [
@@ -122,10 +157,14 @@ def _by_bare_name(model: Weights) -> dict[str, str]:
 
 def _matching_arrays(model: Weights, last: Weights, which: str) -> dict[str, Stored]:
     """The arrays of `model` under the names that they have in `last`."""
-    if len({model.backend, last.backend} - {None}) > 1 or model.links_only != last.links_only:
+    crosses = len({model.backend, last.backend} - {None}) > 1
+    if crosses and model.layers and last.layers:
+        model = _converted(model, last, which)
+    elif crosses or model.links_only != last.links_only:
         raise StateError(
-            f"Cannot average {which}: they name their arrays in different ways, being of "
-            "different backends or formats. Load each into one model and save it first."
+            f"Cannot average {which}: they are of different backends or formats, and only files "
+            "of xbackend.save record the layers that a conversion needs. Rewrite the others first, "
+            "with load(path, model) and then save(new_path, model)."
         )
     ours, theirs = _by_bare_name(model), _by_bare_name(last)
     problems, settings = _unlike_layers(model, last)
@@ -139,9 +178,7 @@ def _matching_arrays(model: Weights, last: Weights, which: str) -> dict[str, Sto
                 f"{name}: {first.dtype} {first.shape} and {second.dtype} {second.shape}"
             )
     if problems:
-        raise StateError(
-            "\n  ".join([f"Cannot average {which}:", *problems]) + "\nPass files of one model."
-        )
+        raise _misfit(which, problems)
     if settings:
         warnings.warn(
             f"{which} were saved with other settings ({names.listing(settings)}). The average "
