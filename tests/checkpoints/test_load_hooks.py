@@ -157,6 +157,20 @@ def test_hooks_run_below_wrappers_and_after_a_conversion(backend, writer, path):
     assert target.inner.norm.item() == pytest.approx(np.linalg.norm(weight))
 
 
+@pytest.mark.chainer
+def test_a_chainer_file_and_its_average_count_as_the_models_own_version(path):
+    versions, model = [], container("pytorch", inner=linear("pytorch"))
+    model._version = 3
+    model._register_load_state_dict_pre_hook(
+        lambda state, prefix, metadata, *rest: versions.append(metadata.get("version"))
+    )
+    write(path, container("chainer", inner=linear("chainer")), "framework")
+    xb.average_checkpoints([path, path], path.with_name("mean"))
+    for file in (path, path.with_name("mean")):
+        xb.load(file, model)
+    assert versions == [3, 3]
+
+
 def test_a_hook_gets_the_files_version_and_spelling(writer, path):
     import torch
 

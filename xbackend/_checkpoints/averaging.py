@@ -78,7 +78,9 @@ def _unwrapped(model: Weights) -> Weights:
     if len(set(map(bare, model.names))) < len(model.names):
         return model
     renamed = model.renamed({name: bare(name) for name in model.names}, {})
-    metadata = {bare(f"{path}.").rstrip("."): x for path, x in (model.metadata or {}).items()}
+    if model.metadata is None:
+        return renamed
+    metadata = {bare(f"{path}.").rstrip("."): entry for path, entry in model.metadata.items()}
     return dataclasses.replace(renamed, metadata=metadata)
 
 
