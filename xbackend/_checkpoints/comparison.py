@@ -18,6 +18,7 @@ from xbackend._core.host import host_array
 from xbackend._core.placement import device_of, place_batch
 from xbackend._core.protocols import HostArray, Model
 from xbackend._params import names
+from xbackend._training.forward import as_keys
 from xbackend.errors import ArgumentError, StateError
 
 Quantity = Literal["output", "loss", "gradient"]
@@ -112,7 +113,7 @@ def compare(
     """
     if not tolerance >= 0:
         raise ArgumentError(f"compare got tolerance={tolerance}. Pass a number such as 1e-5.")
-    on_host = (keep_on_host,) if isinstance(keep_on_host, str) else keep_on_host
+    on_host = as_keys(keep_on_host)
     first, second = (_run(model, loss_fn, batch, on_host) for model in (model_a, model_b))
     renamer = Renamer(first.weights, second.weights, rename, {})
     skipped: list[str] = []

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 Version = tuple[int, int]
 
-_INSTALL_CUPY = (
+INSTALL_CUPY = (
     "Install one CuPy, with CUDA's libraries: pip install 'cupy-cuda12x[ctk]' "
     "(cupy-cuda13x for CUDA 13)."
 )
@@ -23,7 +23,7 @@ class Build:
     nccl: str | None = None  # the version of the NCCL that loads
     install_nccl: str = ""
 
-    def broken(self, what: str, error: BaseException, fix: str = _INSTALL_CUPY) -> "Build":
+    def broken(self, what: str, error: BaseException, fix: str = INSTALL_CUPY) -> "Build":
         """This build, which lacks one of CUDA's libraries."""
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         return dataclasses.replace(self, failure=f"{what} ({cause})", replace=fix)

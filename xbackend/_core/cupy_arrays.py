@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xbackend._core.cuda_support import INSTALL_CUPY
 from xbackend._core.devices import CPU, Device
 from xbackend._core.protocols import Array, HostArray
 from xbackend.errors import DeviceError
@@ -23,7 +24,7 @@ def _how_to_get_cupy() -> str:
         return ", and there is none for macOS."
     if shutil.which("rocm-smi") and not shutil.which("nvidia-smi"):
         return ". For an AMD GPU, install its build for ROCm."
-    return ": pip install cupy-cuda12x (cupy-cuda13x for CUDA 13)."
+    return f". {INSTALL_CUPY}"
 
 
 @functools.cache

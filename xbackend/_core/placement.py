@@ -179,14 +179,14 @@ def to_device(obj: Any, device: Any) -> Any:
         {'id': 'a', 'x': tensor([1., 1.])}
     """
     followed = _owner(device)
-    fixed = None if isinstance(device, str) and device == "auto" else _resolve(device, None)
+    fixed = None if is_auto(device) else _resolve(device, None)
 
     def move(leaf: Any) -> Any:
         backend = _owner(leaf)
         if backend is None or not is_numeric(leaf):
             return leaf
-        if followed and backend not in registry.FRAMEWORKS:
-            return adopt(leaf, followed, _resolve(fixed, followed))
+        if followed and fixed and backend not in registry.FRAMEWORKS:
+            return adopt(leaf, followed, fixed)
         target = require_device(fixed or _resolve(device, backend), backend)
         if not _is_model(leaf):
             return registry.for_arrays(backend).arrays.move(leaf, target)

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from xbackend._core.version import name_and_version
 from xbackend._tools import doctor, inspection
 from xbackend.errors import XBackendError
 
@@ -37,7 +38,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="xbackend")
-    parser.add_argument("--version", action="version", version=f"xbackend {doctor.version()}")
+    parser.add_argument("--version", action="version", version=name_and_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check = commands.add_parser("doctor", help="check that this machine can train")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")

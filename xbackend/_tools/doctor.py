@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib import metadata, util
+from importlib import util
 from numbers import Real
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from xbackend._core import registry
+from xbackend._core.version import name_and_version
 from xbackend._distributed.preflight import Finding
 from xbackend._tools import isolation
 from xbackend.errors import ArgumentError
@@ -31,18 +32,11 @@ _CPU_LINK_FIX = "Check that this user may start processes and open sockets on 12
 _MPI_FIX = "Only jobs under MPI need this. Use the mpiexec of the MPI that mpi4py loads."
 
 
-def version() -> str:
-    try:
-        return metadata.version("xbackend")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def _versions() -> Finding:
     return Finding(
         "versions",
         "ok",
-        f"xbackend {version()}, NumPy {np.__version__}, Python {platform.python_version()} "
+        f"{name_and_version()}, NumPy {np.__version__}, Python {platform.python_version()} "
         f"({sys.executable}) on {platform.platform()}.",
     )
 

@@ -13,12 +13,7 @@ from xbackend.errors import StateError
 
 GROUPS_SHARE_OPTIONS = True
 
-_ALGORITHMS = {
-    optim.SGD: "sgd",
-    optim.Adam: "adam",
-    optim.AdamW: "adamw",
-    optim.Adadelta: "adadelta",
-}
+_ALGORITHMS = {cls: name for name, cls in optimizers.CLASSES.items()}
 # These suit a device or a process, so they stay as the running script set them.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # Settings that PyTorch's schedulers keep under other names than those of their arguments.

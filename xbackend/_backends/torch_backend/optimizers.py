@@ -9,7 +9,7 @@ from torch import nn, optim
 
 from xbackend.errors import ArgumentError
 
-_CLASSES = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "adadelta": optim.Adadelta}
+CLASSES = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "adadelta": optim.Adadelta}
 
 
 def make(
@@ -21,7 +21,7 @@ def make(
     grouped = {id(each) for _, members in groups for each in members}
     others = [each for each in model.parameters() if id(each) not in grouped]
     listed = [{"params": others}, *({**own, "params": members} for own, members in groups)]
-    return _CLASSES[name](listed, **options)
+    return CLASSES[name](listed, **options)
 
 
 def parameters(optimizer: Any) -> list[nn.Parameter] | None:
@@ -67,7 +67,7 @@ def step(optimizer: optim.Optimizer) -> None:
 
 def may_draw(optimizer: optim.Optimizer) -> bool:
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(hooks) or type(optimizer) not in _CLASSES.values()
+    return bool(hooks) or type(optimizer) not in CLASSES.values()
 
 
 def start_scheduler(

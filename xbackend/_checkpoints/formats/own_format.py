@@ -5,7 +5,6 @@ so add keys freely, and raise `VERSION` only where an older reader would go wron
 """
 
 import functools
-import importlib.metadata
 import json
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from xbackend._checkpoints.contents import Checkpoint, Stored, Weights
 from xbackend._checkpoints.formats import container, faults, limits, trees
 from xbackend._checkpoints.formats.manifest import is_well_formed
+from xbackend._core.version import name_and_version
 from xbackend.errors import CheckpointError
 
 VERSION = 2
@@ -23,14 +23,6 @@ _MANIFEST_KEY = "xbackend.manifest"
 _CHECKSUM_KEY = "xbackend.checksum"
 _REAL_DTYPES = {"complex64": "float32", "complex128": "float64"}
 _COMPLEX_DTYPES = {real: whole for whole, real in _REAL_DTYPES.items()}
-
-
-@functools.cache
-def _writer() -> str:
-    try:
-        return f"xbackend {importlib.metadata.version('xbackend')}"
-    except importlib.metadata.PackageNotFoundError:
-        return "xbackend"
 
 
 def _as_real(stored: Stored) -> Stored:
@@ -59,7 +51,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
         return name
 
     manifest = {
-        "writer": _writer(),
+        "writer": name_and_version(),
         "step": checkpoint.step,
         "model": {
             "backend": weights.backend,
@@ -108,7 +100,7 @@ def read(reader: container.Reader, path: str) -> Checkpoint:
         if version > VERSION:
             raise CheckpointError(
                 f"{path} has format version {version}, which is newer than the version "
-                f"{VERSION} that {_writer()} reads. Upgrade xbackend."
+                f"{VERSION} that {name_and_version()} reads. Upgrade xbackend."
             )
         text = reader.metadata[_MANIFEST_KEY]
         if version < 1:
