@@ -1,8 +1,7 @@
 """Print the time of each word of a transcript in a recording, and draw the alignment.
 
-Write * in the transcript for speech that it leaves out; before its first word and after its last,
-that goes without saying. The acoustic model is any CTC model with character labels that
-transformers can load.
+Write * in the transcript where it leaves speech out. Speech before its first word or after its last
+needs no *. The acoustic model is any CTC model with character labels that transformers can load.
 """
 
 import argparse

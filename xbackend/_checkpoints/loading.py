@@ -27,9 +27,10 @@ from xbackend._params.staging import LoadReport, StagedLoad
 
 
 class WeightsPlan:
-    """`source` is the file's state under the model's paths, and `keys` has its key for each name.
+    """A checked load of a file's weights into one model, which is not yet applied.
 
-    `differences` lists the settings that differ between the two.
+    `source` is the file's state under the model's paths, and `keys` has the file's key for each of
+    those names. `differences` lists the settings that differ between the file and the model.
     """
 
     def __init__(
@@ -162,7 +163,7 @@ class WeightsPlan:
         return np.asarray(transform.build(*(part.read() for part in parts)))
 
     def _unmatched(self) -> dict[str, str]:
-        """Each key of the file that no name of the model uses, with its name less wrappers."""
+        """Each key of the file that the model does not use, with its name without wrappers."""
         settled = {*self.translation.used, *self.source.unshaped}
         return {key: name for name, key in self.keys.items() if name not in settled}
 

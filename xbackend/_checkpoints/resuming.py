@@ -55,7 +55,10 @@ def _all_plain(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class _OptimizerPlan:
-    """`scheduled` names the options that a schedule sets, which are not reported as differing."""
+    """One optimizer's saved state, translated for the live one.
+
+    `scheduled` names the options that a schedule sets, which are not reported as differing.
+    """
 
     def __init__(
         self, saved: dict[str, Any], live: dict[str, Any], weights: WeightsPlan, scheduled: set[str]
@@ -260,7 +263,7 @@ def state_of(stepper: Stepper) -> dict[str, Any]:
 
 
 def _converted_average(saved: dict[str, Stored], weights: WeightsPlan) -> dict[str, HostArray]:
-    """It converts as the weights do. A parameter that was never trained is its own average."""
+    """Convert the moving average as the weights were. An untrained parameter is its own average."""
     tensors = weights.source.tensors
     averages = {tensors[name]: saved[key] for name, key in weights.keys.items() if key in saved}
     converted = {}
@@ -281,7 +284,7 @@ def _average_differences(saved: dict[str, Any] | None, decay: float | None) -> l
 
 
 class ResumePlan:
-    """Planning changes nothing.
+    """An Updater's saved state, checked and translated. Making the plan changes nothing.
 
     `overridden` lists the settings that the file replaces, and `differences` all the others.
     """

@@ -22,7 +22,7 @@ from xbackend._core.protocols.training import (
 
 @dataclass(frozen=True)
 class ArrayBackend:
-    """What bare NumPy and CuPy arrays have too."""
+    """The part of a backend that bare NumPy and CuPy arrays have too."""
 
     arrays: Arrays
     ctc: Ctc

@@ -6,13 +6,13 @@ import time
 
 
 def let_output_arrive() -> None:
-    """An abort makes mpiexec drop what it has not yet forwarded, such as the reason."""
+    """Wait before an abort, which makes mpiexec drop the output that it has not yet forwarded."""
     time.sleep(1)
 
 
 def abort_at_exit() -> None:
-    """Else the other ranks would wait for this one for ever, in MPI_Init or MPI_Finalize."""
-    with contextlib.suppress(ImportError, RuntimeError):  # the rank's own error says more
+    """Abort the job when this rank exits, or the others wait for it in MPI_Init or MPI_Finalize."""
+    with contextlib.suppress(ImportError, RuntimeError):  # The rank's own error says more.
         from mpi4py import MPI
         from mpi4py.run import set_abort_status
 

@@ -211,9 +211,9 @@ class StagedLoad:
     ) -> LoadReport:
         """Return what the load will do, or raise if it may not go ahead.
 
-        `unmatched` gives each unused key with its name less wrappers. `optional` names are not
-        missed, and `renaming` says how to make names match. `lacking` are further names that the
-        model's own code misses.
+        `unmatched` gives each unused key with its name without wrappers. The state may lack the
+        `optional` names, and `renaming` says how to make names match. `lacking` are further names
+        that the model's own load code reports as missing.
         """
         self.refuse_clashes()
         loaded = [*self._expected, *self.objects]

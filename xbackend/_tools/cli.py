@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names and `extra` need not fit its encoding
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names and `extra` may not fit its encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = options.run(options)
@@ -67,7 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except XBackendError as error:
         print(f"xbackend: {error}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python's last flush would fail in the same way.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 
 from xbackend._checkpoints.contents import Checkpoint, Weights, is_stored
 from xbackend._checkpoints.formats.opening import FilePath, as_path, open_checkpoint
@@ -56,6 +57,6 @@ def _arrays(weights: Weights) -> list[tuple[str, ...]]:
     return rows + [(name, "no array", "", "") for name in weights.objects]
 
 
-def _table(rows: list[tuple[str, ...]] | list[tuple[str, str]]) -> str:
+def _table(rows: Sequence[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

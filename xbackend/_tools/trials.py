@@ -27,7 +27,7 @@ from xbackend._training.optimizers import make_optimizer
 from xbackend._training.updater import Updater
 from xbackend.errors import KernelError, SlowPathWarning, XBackendError
 
-TrialResult = tuple[list[Finding], int]  # and the GPUs that were counted
+TrialResult = tuple[list[Finding], int]  # The number is that of the GPUs which the trial counted.
 
 _LOGITS = np.sin(np.arange(15, dtype=np.float32)).reshape(1, 5, 3)
 _TARGETS = ([1, 2], [2, 2])  # one for each replica
@@ -116,7 +116,7 @@ def _collate(targets: list[list[int]]) -> dict[str, HostArray]:
 
 def _one_step(world: World) -> float:
     """Train for a step, and return the largest error of any rank's loss or gradient."""
-    warnings.simplefilter("ignore", SlowPathWarning)  # reported as a finding
+    warnings.simplefilter("ignore", SlowPathWarning)  # The slow path has a finding of its own.
     model = registry.lookup(world.backend).gpu.trial_model(_LOGITS)
     optimizer = make_optimizer(model, "sgd", lr=1.0)
     targets = list(_TARGETS[: world.replicas])

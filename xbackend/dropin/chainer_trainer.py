@@ -147,7 +147,7 @@ class TrainerUpdater(training.Updater):
         return {"main": self._iterator}[name]
 
     def get_all_optimizers(self) -> dict[str, Any]:
-        """Only a Chainer one, since the Trainer takes the `target` of each for a link."""
+        """Empty on PyTorch, since the Trainer expects each optimizer's `target` to be a link."""
         first, *others = stepper_of(self._updater).optimizers.natives
         named = {"main": first, **{f"main{at}": each for at, each in enumerate(others, 2)}}
         return named if isinstance(first, chainer.Optimizer) else {}
@@ -178,7 +178,7 @@ class TrainerUpdater(training.Updater):
         self.iteration += 1
         self.stop_requested = step.stop_requested
         observed = {"main/skipped": float(step.skipped), "lr": step.lr}
-        if not step.skipped:  # one NaN would spoil a whole interval's mean
+        if not step.skipped:  # One NaN would spoil a whole interval's mean.
             stats: dict[str, Any] = {"grad_norm": step.grad_norm, **step.stats}
             sums = stepper_of(self._updater).last_sums
             for name in sums.ratios:  # With these weights, an interval's mean is sum over sum.

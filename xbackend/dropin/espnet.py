@@ -153,7 +153,7 @@ class _Scorer:
         self.ctc, self.eos, self.window_margin = ctc, eos, window_margin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "impl": None}  # it lasts for one search
+        return {**vars(self), "impl": None}  # `impl` serves only one search.
 
     def init_state(self, x: Array) -> Any:
         self.impl = CTCPrefixScore(to_numpy(self.ctc.log_softmax(x[None]))[0], _BLANK, self.eos, np)
@@ -183,7 +183,7 @@ class _Scorer:
 
     @_unless_impl_is_espnets
     def batch_score_partial(self, y: Array, ids: Array, state: Any, x: Array) -> tuple[Array, Any]:
-        if state[0] is None:  # each utterance has as many hypotheses, and they are all empty
+        if state[0] is None:  # At the start, each utterance has equally many empty hypotheses.
             empty = self.impl.start()
             prefixes = [prefix for prefix in empty for _ in range(len(y) // len(empty))]
         else:

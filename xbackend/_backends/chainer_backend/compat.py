@@ -71,7 +71,7 @@ def edited(module: str, source: str) -> str:
 
 class _EditingLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        # Bypasses the bytecode cache, which holds the unedited module.
+        # This bypasses the bytecode cache, which holds the unedited module.
         source = edited(fullname, self.get_source(fullname) or "")
         return compile(source, self.path, "exec", dont_inherit=True)
 

@@ -155,8 +155,8 @@ def _orders(layer: nn.Module, numbers: list[int]) -> list[list[str]]:
         ways += both if isinstance(layer, nn.Sequential) else both[::-1]
     if numbers and len(numbers) == len(stateful) and numbers[-1] < len(members):
         # Whichever members were links, a Sequential's file numbers the first few in order and the
-        # rest in reverse. Number 0 is always the first link, so it is never reversed.
-        # Those in order are one more than the functions that come before the first link.
+        # rest in reverse. Number 0 is always the first link, so it is never reversed. If n
+        # functions come before the first link, then n + 1 links are in order.
         most = members.index(stateful[0]) + 1 + _MOST_UNSEEN_FUNCTIONS
         for ordered in range(1 if numbers[0] == 0 else 0, min(most + 1, len(stateful))):
             filed = dict(zip(numbers, stateful[:ordered] + stateful[ordered:][::-1], strict=True))

@@ -1,6 +1,6 @@
 """The code that a PyTorch model runs in `state_dict` and `load_state_dict`.
 
-xbackend names an array by its attribute path, less wrappers. The `key` that a state dict has for
+xbackend names an array by its attribute path, without wrappers. The `key` that a state dict has for
 it keeps the wrappers, and a hook may change it altogether.
 """
 

@@ -17,7 +17,10 @@ from xbackend.errors import StateError
 
 @dataclass
 class Translation:
-    """`transforms` and `refusals` are keyed by the target's names; `used` holds the source's."""
+    """How each array of the target is made from the source, or why it cannot be.
+
+    `transforms` and `refusals` are keyed by the target's names, and `used` holds the source's.
+    """
 
     crosses: bool  # whether the source is of the other backend
     transforms: dict[str, Transform] = field(default_factory=dict)
@@ -113,7 +116,7 @@ class _Translator:
         if pair and not any(pair.into.values()):
             pair, alike = None, True
         if not pair and alike and not transform_for:
-            return  # its arrays match by name
+            return  # Its arrays match by name.
         own = {x: name for x, name in self._own_by_layer[path].items() if name in self._unmatched}
         given = self._given_by_layer[path]
         if not own or not given:

@@ -22,7 +22,10 @@ def rules_of(rename: Mapping[str, str] | None) -> dict[str, str]:
 
 
 class Renamer:
-    """`orders` gives, for a container, its members' names in the order that the file numbers."""
+    """Gives each key of `source` the name that it has in `target`.
+
+    `orders` has, for each list in the model, its members' names in the order of the file's numbers.
+    """
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class Renamer:
         layers = {self.name(path): source.layers[path] for path in paths}
         metadata = None
         if source.metadata is not None:
-            # With a last component added, a wrapper's path and its layer's get the same name.
+            # `name` drops wrappers only before the last component, so each path gets a dummy one.
             moved = {old: self.name(names.join(old, "_"))[:-2] for old in source.metadata}
             paths = sorted(moved, key=lambda old: moved[old] != old)
             metadata = {moved[old]: source.metadata[old] for old in paths}

@@ -12,7 +12,7 @@ from pathlib import Path
 from xbackend.errors import CheckpointError, XBackendError
 
 _ABANDONED_AFTER_SECONDS = 3600
-_NAME_CHARACTERS_KEPT = 50  # leaves room in the 255 bytes of a file name
+_NAME_CHARACTERS_KEPT = 50  # This leaves room for the suffix in a file name's 255 bytes.
 
 
 @contextlib.contextmanager

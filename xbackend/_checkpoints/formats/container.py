@@ -113,7 +113,8 @@ def _lay_out(tensors: Mapping[str, Stored]) -> dict[str, dict[str, Any]]:
             )
     widths = {name: dtypes.on_disk(stored.dtype).itemsize for name, stored in tensors.items()}
     entries, end = {}, 0
-    for name in sorted(tensors, key=lambda name: -widths[name]):  # widest first keeps all aligned
+    # With the widest types first, every tensor starts at a multiple of its own width.
+    for name in sorted(tensors, key=lambda name: -widths[name]):
         stored = tensors[name]
         start, end = end, end + math.prod(stored.shape) * widths[name]
         entries[name] = {

@@ -15,12 +15,13 @@ INDEX_BYTES = 100_000_000  # as in safetensors
 NAME_CHARACTERS = 1000
 AXES = 32  # as in NumPy 1
 ELEMENTS = 2**40
-PICKLE_RATIO, PICKLE_ALLOWANCE_BYTES = 50, 2**20  # for compression, which torch.save never uses
+# These bound how far a pickle may be compressed. torch.save itself never compresses one.
+PICKLE_RATIO, PICKLE_ALLOWANCE_BYTES = 50, 2**20
 # Views can repeat or overlap, so a file's tensors may be larger than the data that it holds.
 VIEW_FACTOR, VIEW_ALLOWANCE_BYTES = 16, 2**27
 
 _BYTES_PER_OBJECT = 256
-_COST_OF_A_WALK = 20  # Starting one takes as long as making this many plain objects.
+_COST_OF_A_WALK = 20  # To start measuring a container takes as long as making this many objects.
 _STRINGS, _CONTAINERS = (str, bytes, bytearray), (dict, list, tuple, set, frozenset)
 
 

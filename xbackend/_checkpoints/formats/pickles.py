@@ -161,7 +161,7 @@ class _Function:
 
 
 def _load_build(unpickler: Any) -> None:
-    """Python's own would set any attribute of any object, those of this module included."""
+    """Python's own BUILD opcode would set any attribute of any object, even of this module's."""
     state, target = unpickler.stack.pop(), unpickler.stack[-1]
     if isinstance(target, _NumpyType | NumpyArray):
         target.__setstate__(state)

@@ -12,7 +12,7 @@ from xbackend._core.state import Stateful
 # that. "kind" is what it computes, or None if the other framework has no such layer. "settings" go
 # by PyTorch's names. "bases" and "hooks", if present, name its base classes and its link hooks.
 Layer = dict[str, Any]
-# From the numbers that a file has in one list, each order of the members that it may mean.
+# It takes the numbers that a file has in one list, and gives each order of members they may mean.
 LinkOrders = Callable[[list[int]], list[list[str]]]
 
 
