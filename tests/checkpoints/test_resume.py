@@ -53,9 +53,9 @@ def test_bit_identical_with_dropout_and_batch_norm(backend, optimizer, stop, pat
     assert_identical(expected, resumed(path, backend, optimizer, noisy=True))
 
 
-def test_two_devices_resume_exactly_and_trade_files_with_one(backend, tmp_path):
+def test_two_devices_resume_exactly_and_trade_files_with_one(backend, open_job, tmp_path):
     from_one = unbroken(tmp_path / "one", backend)
-    results = xb.launch(on_two_devices, args=(tmp_path,), backend=backend, devices="cpu,cpu")
+    results = open_job(backend, 2)(on_two_devices, tmp_path)[0]
     assert_identical(*results["noisy"])
     assert_close(from_one, results["from one"])
     assert_close(results["from two"], resumed(tmp_path / "two", backend))

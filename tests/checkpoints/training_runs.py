@@ -1,9 +1,12 @@
 """One small training job on either backend, which can be stopped, saved and resumed."""
 
+import warnings
+
 import numpy as np
 from builders.layers import batch_norm, container, in_float64, layer, linear, randomised, total
 
 import xbackend as xb
+from xbackend.errors import SettingsWarning
 
 # The files in version_1/ were trained on these, so they come from a stream that NumPy has frozen.
 _rng = np.random.RandomState(0)
@@ -113,11 +116,13 @@ def resumed(path, backend, *args, end=11, **options):
 
 def on_two_devices(world, folder):
     options = {"world": world, "schedule": lambda optimizer: xb.noam(64, 3)}
-    results = {
-        "noisy": [run(folder / "noisy", world.backend, noisy=True, **options) for run in RUNS],
-        "from two": unbroken(folder / "two", world.backend, world=world),
-        "from one": resumed(folder / "one", world.backend, world=world),
-    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", SettingsWarning)
+        results = {
+            "noisy": [run(folder / "noisy", world.backend, noisy=True, **options) for run in RUNS],
+            "from two": unbroken(folder / "two", world.backend, world=world),
+            "from one": resumed(folder / "one", world.backend, world=world),
+        }
     updater, _ = make_job(world.backend, world=world)
     if world.is_main:
         xb.save(folder / "rank 0 alone", updater)
