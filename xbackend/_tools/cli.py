@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from xbackend._core.version import name_and_version
 from xbackend._tools import doctor, inspection
 from xbackend.errors import XBackendError
 
@@ -37,7 +38,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="xbackend")
-    parser.add_argument("--version", action="version", version=f"xbackend {doctor.version()}")
+    parser.add_argument("--version", action="version", version=name_and_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check = commands.add_parser("doctor", help="check that this machine can train")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -58,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names and `extra` need not fit its encoding
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names and `extra` may not fit its encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = options.run(options)
@@ -66,7 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except XBackendError as error:
         print(f"xbackend: {error}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python's last flush would fail in the same way.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
