@@ -11,7 +11,6 @@ from pathlib import Path
 
 from xbackend._native import extension
 from xbackend.errors import (
-    KernelError,
     LanguageModelError,
     LanguageModelMissingError,
     TooLargeError,
@@ -49,8 +48,7 @@ def read_arpa(path: str | os.PathLike[str]) -> NgramModel:
         raise UnsupportedTypeError(
             f"lm must be the path of an ARPA file, but it is a {type(path).__name__}."
         )
-    if not extension.native:
-        raise KernelError(f"A language model needs C++. {extension.kernel_path().reason}")
+    extension.native_build("A language model")
     path = Path(os.path.expanduser(path))
     with _explaining_errors(path), contextlib.closing(_chunks(path)) as chunks:
         result = extension.native.read_arpa(lambda: next(chunks, b""))
