@@ -246,7 +246,7 @@ def test_threads_read_and_score_at_once(read):
 
 def test_the_entry_points_check_their_arguments(read):
     native = extension.native
-    with pytest.raises(ValueError, match="no n-gram model"):
+    with pytest.raises(ValueError, match="handle is of the wrong kind"):
         native.ngram_order(object())
     with pytest.raises(TypeError):
         native.ngram_score(read(TRIGRAM).handle, (1,))

@@ -14,8 +14,6 @@ namespace {
 
 // Threads may share it. Only its spare search changes, and only under the GIL.
 struct Decoder {
-  static constexpr char kName[] = "xbackend.Decoder";
-
   int beam, nbest;
   double prune;
   std::unique_ptr<const WordScorer> words;
@@ -35,10 +33,11 @@ struct Decoder {
   }
 };
 
-struct Stream {
-  static constexpr char kName[] = "xbackend.Stream";
+// A stream keeps its decoder alive, whatever becomes of the decoder's handle.
+using SharedDecoder = std::shared_ptr<const Decoder>;
 
-  std::shared_ptr<const Decoder> decoder;
+struct Stream {
+  SharedDecoder decoder;
   int classes;
   std::mutex mutex;                // taken only without the GIL
   std::unique_ptr<Search> search;  // null once it has run out of memory
@@ -58,23 +57,6 @@ struct Stream {
   }
 };
 
-template <class T>
-PyObject* wrap(std::shared_ptr<T> object) {
-  using Owner = std::shared_ptr<T>;
-  auto owner = std::make_unique<Owner>(std::move(object));
-  PyObject* const capsule = PyCapsule_New(owner.get(), T::kName, [](PyObject* dying) {
-    delete static_cast<Owner*>(PyCapsule_GetPointer(dying, T::kName));
-  });
-  if (capsule) owner.release();
-  return capsule;
-}
-
-template <class T>
-const std::shared_ptr<T>& unwrap(PyObject* capsule) {
-  require(PyCapsule_IsValid(capsule, T::kName), "the handle is of the wrong kind");
-  return *static_cast<std::shared_ptr<T>*>(PyCapsule_GetPointer(capsule, T::kName));
-}
-
 std::vector<std::string> read_texts(PyObject* tuple) {
   require(PyTuple_Check(tuple), "texts must come in a tuple");
   std::vector<std::string> texts(PyTuple_Size(tuple));
@@ -86,18 +68,7 @@ std::vector<std::string> read_texts(PyObject* tuple) {
   return texts;
 }
 
-// A list of make(index), or null if one of them is.
-template <class Make>
-PyObject* list_of(size_t count, Make make) {
-  PyObject* list = PyList_New(count);
-  for (size_t i = 0; list && i < count; ++i) {
-    PyObject* const item = make(i);
-    if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
-  }
-  return list;
-}
-
-// cpu.py has the layout.
+// `_SPAN` in cpu.py reads this layout.
 PyObject* packed(const std::vector<Span>& spans) {
   static_assert(sizeof(Span) == 24 && offsetof(Span, label) == 8);
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(spans.data()),
@@ -126,7 +97,7 @@ PyObject* make_decoder(PyObject* arguments) {
     const WithoutGil released;
     decoder->words = std::make_unique<WordScorer>(std::move(spellings), model, phrases, weights);
   }
-  return wrap<const Decoder>(std::move(decoder));
+  return wrap(std::make_unique<SharedDecoder>(std::move(decoder)));
 }
 
 PyObject* share_spelled(PyObject* arguments) {
@@ -182,7 +153,7 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
       if (search) search->restart();
       else search = Search::make(options, kernels);
       const Chunk frames = {utterance.logits, utterance.logits_stride, utterance.frames,
-                             batch.number_bytes == 4};
+                            batch.number_bytes == 4};
       if (!search->advance(frames)) return;
       for (const Found& found : search->best(options.nbest)) {
         results[order[rank]].push_back({found, search->spans().read(found.spans)});
@@ -205,16 +176,13 @@ PyObject* beam_search(PyObject* arguments) {
   }
   const Array logits(logits_object, "logits", 'f', 3);
   const Batch batch = read_frames(settings, logits, frame_counts);
-  const Decoder& decoder = *unwrap<const Decoder>(handle);
+  const Decoder& decoder = *unwrap<SharedDecoder>(handle);
   const SearchOptions options = decoder.options(blank, logits.size(2));
   const InstructionSet& kernels = instruction_set(settings.build);
   Decoder::Spare own = {{&kernels, blank, options.classes}, nullptr};
   if (decoder.spare.fits == own.fits) own.search = std::move(decoder.spare.search);
-  std::vector<std::vector<Result>> results;
-  {
-    const WithoutGil released;
-    results = search_batch(batch, options, kernels, own.search);
-  }
+  const std::vector<std::vector<Result>> results =
+      without_gil([&] { return search_batch(batch, options, kernels, own.search); });
   if (decoder.beam <= Decoder::kWidestSpare) decoder.spare = std::move(own);
   return list_of(results.size(), [&](size_t b) {
     return list_of(results[b].size(), [&](size_t rank) {
@@ -229,8 +197,8 @@ PyObject* start_stream(PyObject* arguments) {
   PyObject* handle;
   int blank, classes;
   if (!PyArg_ParseTuple(arguments, "sOii", &build, &handle, &blank, &classes)) return nullptr;
-  auto stream = std::make_shared<Stream>();
-  stream->decoder = unwrap<const Decoder>(handle);
+  auto stream = std::make_unique<Stream>();
+  stream->decoder = unwrap<SharedDecoder>(handle);
   stream->classes = classes;
   stream->search = Search::make(stream->decoder->options(blank, classes), instruction_set(build));
   return wrap(std::move(stream));
@@ -240,7 +208,7 @@ PyObject* feed_stream(PyObject* arguments) {
   PyObject *handle, *logits_object;
   int count;
   if (!PyArg_ParseTuple(arguments, "OOi", &handle, &logits_object, &count)) return nullptr;
-  Stream& stream = *unwrap<Stream>(handle);
+  Stream& stream = unwrap<Stream>(handle);
   const Array logits(logits_object, "logits", 'f', 2);
   const bool single = logits.item_bytes() == 4;
   logits.expect(single ? 4 : 8, {logits.size(0), stream.classes});
@@ -261,7 +229,7 @@ PyObject* stream_spans(PyObject* arguments) {
   PyObject* handle;
   int number;
   if (!PyArg_ParseTuple(arguments, "Oi", &handle, &number)) return nullptr;
-  Stream& stream = *unwrap<Stream>(handle);
+  Stream& stream = unwrap<Stream>(handle);
   return packed(stream.locked([&] {
     require(stream.search->spans().is_kept(number), "there are no such spans");
     return stream.search->spans().read(number);

@@ -7,21 +7,11 @@ namespace xb::ngram {
 namespace {
 
 using SharedModel = std::shared_ptr<const Model>;
-constexpr const char* kHandleName = "xbackend.NgramModel";
 
 struct Release {
   void operator()(PyObject* object) const { Py_DECREF(object); }
 };
 using Reference = std::unique_ptr<PyObject, Release>;
-
-PyObject* new_handle(Model model) {
-  auto shared = std::make_unique<SharedModel>(std::make_shared<const Model>(std::move(model)));
-  PyObject* const handle = PyCapsule_New(shared.get(), kHandleName, [](PyObject* dying) {
-    delete static_cast<SharedModel*>(PyCapsule_GetPointer(dying, kHandleName));
-  });
-  if (handle) shared.release();
-  return handle;
-}
 
 // Takes a function that gives the file's next bytes, and empty ones at its end. A fault in the
 // file is returned, so that it cannot be mistaken for an exception from that function.
@@ -35,11 +25,8 @@ PyObject* read_arpa(PyObject* next_bytes) {
       const WithoutGil released;
       reader.feed({text, size_t(size)});
     }
-    const auto finish = [&] {
-      const WithoutGil released;
-      return reader.finish();
-    };
-    return new_handle(finish());
+    Model model = without_gil([&] { return reader.finish(); });
+    return wrap(std::make_unique<SharedModel>(std::make_shared<const Model>(std::move(model))));
   } catch (const BadModel& fault) {
     // A quotation may have been cut inside a character.
     PyObject* const message =
@@ -63,27 +50,19 @@ PyObject* score(PyObject* arguments) {
   PyObject *handle, *spellings;
   if (!PyArg_ParseTuple(arguments, "OO!", &handle, &PyTuple_Type, &spellings)) return nullptr;
   const SharedModel model = model_of(handle);
-  const Py_ssize_t count = PyTuple_Size(spellings);
-  Reference scores(PyList_New(count));
   Scored scored = {0, model->start()};
-  for (Py_ssize_t i = 0; scores && i < count; ++i) {
+  return list_of(PyTuple_Size(spellings), [&](size_t i) -> PyObject* {
     Py_ssize_t size;
     const char* const text = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(spellings, i), &size);
     if (!text) return nullptr;
     scored = model->score(scored.next, model->word_or_unknown({text, size_t(size)}));
-    PyObject* const number = PyFloat_FromDouble(scored.log_probability);
-    if (!number) return nullptr;
-    PyList_SetItem(scores.get(), i, number);
-  }
-  return scores.release();
+    return PyFloat_FromDouble(scored.log_probability);
+  });
 }
 
 }  // namespace
 
-SharedModel model_of(PyObject* handle) {
-  require(PyCapsule_IsValid(handle, kHandleName), "that is no n-gram model's handle");
-  return *static_cast<SharedModel*>(PyCapsule_GetPointer(handle, kHandleName));
-}
+SharedModel model_of(PyObject* handle) { return unwrap<SharedModel>(handle); }
 
 }  // namespace xb::ngram
 

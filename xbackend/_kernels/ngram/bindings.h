@@ -1,7 +1,7 @@
 // How another operation's bindings get a model from Python.
 #pragma once
 
-#include "_kernels/extension/bindings.h"
+#include "_kernels/extension/objects.h"
 #include "model.h"
 
 namespace xb::ngram {

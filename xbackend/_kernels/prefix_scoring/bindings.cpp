@@ -1,5 +1,5 @@
 // The prefix scorer's Python functions. A scorer and each of its prefixes live in capsules.
-#include "_kernels/extension/bindings.h"
+#include "_kernels/extension/objects.h"
 
 #include "_kernels/extension/plain_problem.h"
 #include "scorer.h"
@@ -7,31 +7,8 @@
 namespace xb {
 namespace {
 
-template <class T>
-constexpr const char* kCapsuleName =
-    std::is_same_v<T, Prefix> ? "xbackend prefix" : "xbackend scorer";
-
-template <class T>
-T& unwrap(PyObject* capsule) {
-  require(PyCapsule_IsValid(capsule, kCapsuleName<T>), "an object is no scorer or no prefix");
-  return *static_cast<T*>(PyCapsule_GetPointer(capsule, kCapsuleName<T>));
-}
-
-template <class T>
-PyObject* wrap(std::unique_ptr<T> object) {
-  PyObject* const capsule =
-      PyCapsule_New(object.get(), kCapsuleName<T>, [](PyObject* own) { delete &unwrap<T>(own); });
-  if (capsule) object.release();
-  return capsule;
-}
-
 PyObject* wrap_all(std::vector<std::unique_ptr<Prefix>> prefixes) {
-  PyObject* list = PyList_New(prefixes.size());
-  for (size_t i = 0; list && i < prefixes.size(); ++i) {
-    if (PyObject* const capsule = wrap(std::move(prefixes[i]))) PyList_SetItem(list, i, capsule);
-    else Py_CLEAR(list);
-  }
-  return list;
+  return list_of(prefixes.size(), [&](size_t i) { return wrap(std::move(prefixes[i])); });
 }
 
 // A tuple cannot change, so it keeps the prefixes alive while the GIL is released.
@@ -58,12 +35,6 @@ std::vector<int32_t> read_classes(const PrefixScorer& scorer, const int64_t* giv
 Threads read_threads(int count, int shares_openmp) {
   require(count >= 1, "threads is out of range");
   return {count, bool(shares_openmp)};
-}
-
-template <class Compute>
-auto without_gil(Compute compute) {
-  const WithoutGil released;
-  return compute();
 }
 
 PyObject* create(PyObject* arguments) {
