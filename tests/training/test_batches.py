@@ -64,6 +64,14 @@ def test_iterating_again_finishes_the_epoch():
     assert batches.epoch == 1
 
 
+@pytest.mark.parametrize(("epoch", "rest"), [(0, [[2, 3]]), (4, [[0, 1], [2, 3]])])
+def test_setting_another_epoch_starts_it_and_setting_this_one_keeps_the_position(epoch, rest):
+    batches = xb.Batches(range(4), batch_size=2)
+    next(iter(batches))
+    batches.epoch = epoch
+    assert (list(batches), batches.epoch) == (rest, epoch + 1)
+
+
 @pytest.mark.parametrize(
     ("examples", "options", "words"),
     [

@@ -107,7 +107,8 @@ class Cursor:
         self._order, self.length, self._seed = order, length, seed
         self.epoch = self.used = 0
         self.is_sharded = False
-        # A loader with workers may be reading ahead: from this epoch and batch, and so far.
+        # While a loader with workers reads ahead, this holds the epoch and the batch at which it
+        # began, and a function that counts the batches that it has delivered since.
         self._reader: tuple[int, int, Callable[[], int]] | None = None
         self._cached: tuple[tuple[int, int], list[Selection]] | None = None
 
@@ -117,7 +118,7 @@ class Cursor:
         return self._order(np.random.RandomState(value))
 
     def batches(self) -> list[Selection]:
-        """All those of this epoch."""
+        """All the batches of this epoch."""
         key = (self._seed, self.epoch)
         if self._cached is None or self._cached[0] != key:
             self._cached = key, self._batches_of(*key)
@@ -266,8 +267,10 @@ class Batches:
 
     @epoch.setter
     def epoch(self, value: int) -> None:
-        self._cursor.start()
-        self._cursor.epoch = value
+        cursor = self._cursor
+        cursor.start()
+        if value != cursor.epoch:  # A loop that sets the epoch after a resume keeps its position.
+            cursor.epoch, cursor.used = value, 0
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
