@@ -239,6 +239,24 @@ def test_a_loss_that_counts_padded_frames(backend):
     assert (result.layer, result.cause) == (None, PADDING)
 
 
+def test_padding_that_leaks_in_a_method_other_than_forward(backend):
+    f = framework(backend)
+
+    class Encoder(f.Layer):
+        def encode(self, x):
+            x = self.first(x.reshape(-1, BINS)).reshape(x.shape)
+            x = x - f.sum(x, axis=1, keepdims=True) / x.shape[1]
+            return self.last(x.reshape(-1, BINS)).reshape(x.shape)
+
+    def loss_fn(model, batch):
+        return f.sum(model.encode(batch[0]) ** 2 * batch[1]) / len(batch[0])
+
+    layers = {name: f.linear("float64", False) for name in ("first", "last")}
+    result = check(Encoder(None, **layers), loss_fn)
+    assert (result.layer, result.cause) == (None, PADDING)
+    assert "1. Padding, in collate, loss_fn or a model's method other than forward" in str(result)
+
+
 @pytest.mark.parametrize("given", [None, counts])
 def test_a_rare_augmentation_in_collate(backend, given):
     def augmenting(share):
@@ -247,7 +265,7 @@ def test_a_rare_augmentation_in_collate(backend, given):
     loss_fn = two_terms if given else by_example
     result = check(make_model(backend), loss_fn, collate=augmenting, counts=given)
     assert (result.layer, result.cause) == (None, RANDOM)
-    assert "in collate or loss_fn" in str(result)
+    assert "in collate, loss_fn or a" in str(result)
 
 
 def test_draws_that_change_nothing_are_no_cause(backend):

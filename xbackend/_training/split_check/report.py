@@ -18,8 +18,9 @@ class SplitCheck:
     Attributes:
         ok: Whether the split batch has the gradient of the whole one, but for rounding.
         difference: The norm of the difference of the two gradients, over the whole batch's norm.
-        layer: The path of the first layer at fault, which is empty for the model's own code. None
-            if `ok`, or if the first fault is in `collate` or `loss_fn`.
+        layer: The path of the first layer at fault, which is empty for the model's own `forward`.
+            None if `ok`, or if the first fault is in `collate`, in `loss_fn` or in another method
+            of the model that `loss_fn` calls.
         cause: "random draws", "batch statistics", "padding" or "the loss's weights". Several are
             joined by commas, in the order of the forward pass. None if `ok`, and "unknown" if no
             experiment finds one.
@@ -53,7 +54,11 @@ def _amount(difference: float) -> str:
 
 def _place(finding: Finding, bench: Bench) -> str:
     if finding.layer is None:
-        return "collate or loss_fn" if finding.site else "loss_fn"
+        if finding.cause == "the loss's weights":
+            return "loss_fn"
+        # Only calls of layers are observed, so a method such as `encode` looks like `loss_fn`.
+        functions = "collate, loss_fn" if finding.site else "loss_fn"
+        return f"{functions} or a model's method other than forward"
     kind = type(bench.backend.probing.layers(bench.model)[finding.layer]).__name__
     return f"{finding.layer or 'the model itself'} ({kind})"
 
