@@ -13,7 +13,7 @@ import chainer
 import numpy as np
 from chainer.functions.normalization import batch_normalization as native
 
-from xbackend._backends.chainer_backend import models
+from xbackend._backends.chainer_backend import probing
 from xbackend._core.protocols import Array
 from xbackend._core.protocols.training import BatchStatistics
 from xbackend.errors import ArgumentError, KernelError
@@ -29,12 +29,8 @@ class _Normalize:
     def __init__(
         self, node: native.BatchNormalization, layer: str, statistics: BatchStatistics
     ) -> None:
-        self._layer, self._statistics, self._axis, self._eps = (
-            layer,
-            statistics,
-            node.axis,
-            node.eps,
-        )
+        self._layer, self._statistics = layer, statistics
+        self._axis, self._eps = node.axis, node.eps
         self._momentum = None if node.running_mean is None else 1 - node.decay
 
     def forward(self, inputs: tuple[Array, Array, Array]) -> tuple[Array]:
@@ -77,7 +73,7 @@ class _Links(chainer.LinkHook):
     name = "xbackend-sync-batch-norm"
 
     def __init__(self, model: chainer.Link) -> None:
-        self._paths = {id(link): prefix[:-1] for prefix, link in reversed([*models.walk(model)])}
+        self._paths = {id(link): path for path, link in probing.layers(model).items()}
         self.path = ""
         self.outputs: list[chainer.Variable] = []
 

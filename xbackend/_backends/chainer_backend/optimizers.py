@@ -36,14 +36,13 @@ class _Rule(base.UpdateRule):
 
     def init_state(self, param: chainer.Variable) -> None:
         for slot in self.slots():
-            self.state[slot] = param.xp.zeros_like(param.array)
+            if slot not in self.state:
+                self.state[slot] = param.xp.zeros_like(param.array)
 
     def update_core(self, param: chainer.Parameter) -> None:
         if param.grad is None:
             return
-        for slot in self.slots():  # An option that needs one may have been set since the start.
-            if slot not in self.state:
-                self.state[slot] = param.xp.zeros_like(param.array)
+        self.init_state(param)  # An option that needs a new slot may have been set since the start.
         if param.xp is np:
             self._update_on_cpu(param)
         else:
