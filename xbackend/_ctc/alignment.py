@@ -86,7 +86,7 @@ def _read_penalty(penalty: Any) -> float:
 
 
 def _take_out(wildcard: int | None, given: Problem) -> tuple[Problem, list[list[int]]]:
-    """The problem without its wildcards, and for each of those the labels before it."""
+    """The problem without its wildcards, and the number of labels before each wildcard."""
     counts = given.label_counts.tolist()
     places: list[list[int]] = [[] for _ in counts]
     if wildcard is None:

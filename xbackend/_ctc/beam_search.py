@@ -20,7 +20,8 @@ from xbackend._kernels.ngram.model import NgramModel, read_arpa
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 _LARGEST_WEIGHT = 1e6
-_LEAST_SHARE = 0.01  # of a model's probability, on the words that the tokens spell
+# At least this share of a language model's probability must be on words that the tokens spell.
+_LEAST_SHARE = 0.01
 
 
 class CTCDecoder:

@@ -31,7 +31,7 @@ class _Meeting(NamedTuple):
     width: int  # The length of each replica's array.
     dtype: str
     momentum: float | None = None
-    elements: int = 0  # This replica's, for each channel.
+    elements: int = 0  # The number of values that this replica has in each channel.
 
     def __str__(self) -> str:
         direction = "forward" if self.is_forward else "backward"
@@ -62,7 +62,7 @@ class _Statistics:
                 for at, each in active.items()
             )
             raise TrainingError(
-                f"With sync_batch_norm=True, the replicas must reach the same BatchNorm layers in "
+                "With sync_batch_norm=True, the replicas must reach the same BatchNorm layers in "
                 f"the same order, but they are apart:{places}\nMake a branch or a layer drop the "
                 "same choice on every replica, such as from the step's number; or put those layers "
                 "in evaluation mode."
@@ -74,7 +74,7 @@ class _Statistics:
         return self._backend.loaders.upload(host, self._device)
 
     def _total(self, array: Array) -> Array:
-        """Of the arrays of the meeting that was just announced."""
+        """The sum of the replicas' arrays at the meeting that was just announced."""
         if self._device == CPU:
             return self._backend.arrays.convert(np.sum(self._received, axis=0), CPU)
         return self._group.sum(array, _LABEL)

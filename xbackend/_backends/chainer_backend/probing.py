@@ -14,7 +14,8 @@ from xbackend._core.devices import CPU, Device
 from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.probing import Observer
 
-# A false value of `config.train` that can be told from the model's own False, which children keep.
+# A quiet link runs with this false value of `config.train`. It is not the False that a model sets,
+# so its children can tell that they are still in training.
 _QUIET = np.False_
 
 

@@ -33,8 +33,8 @@ def sent(value: Any, device: chainer.backend.Device) -> Any:
     if not isinstance(value, chainer.get_array_types()):
         return value
     with chainer.using_device(device):
-        sent = device.send(value)
-        return sent.copy() if sent is value else sent
+        moved = device.send(value)
+        return moved.copy() if moved is value else moved
 
 
 def _deep_copy(model: chainer.Link, memo: dict[int, Any]) -> chainer.Link:

@@ -9,7 +9,7 @@ class ResolutionError(Exception):
 
 class WorkingSet:
     def require(self, *requirements: str) -> None:
-        # Comes with pytest, which whoever calls this is running.
+        # Only tests call this, and pytest brings `packaging` along.
         from packaging.requirements import Requirement
 
         for text in requirements:

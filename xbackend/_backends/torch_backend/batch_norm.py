@@ -1,7 +1,7 @@
 """The `BatchNorm` protocol for PyTorch.
 
 PyTorch's SyncBatchNorm will not do: it runs only on GPUs, replaces the user's layers, and hangs
-when a rank has no share. Its way is kept, with the native kernels, inside each layer's own forward.
+when a rank has no share. This follows its method, with native kernels, in each layer's own forward.
 """
 
 import contextlib

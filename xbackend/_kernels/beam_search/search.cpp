@@ -163,7 +163,8 @@ class BeamSearch final : public Search {
       }
     }
     if (options_.prune < HUGE_VAL) {
-      // What leads only for want of the charge on its unknown words is pruned too.
+      // Pruning also drops a hypothesis that leads only because its final score has no charge for
+      // unknown words.
       const auto leads = [&](const Found& each) { return each.score > its_score; };
       found.erase(std::remove_if(found.begin(), found.end(), leads), found.end());
     }
@@ -509,7 +510,7 @@ class BeamSearch final : public Search {
   const double least_term_;
 
   int32_t frame_count_ = 0;
-  double log_scale_ = 0;  // of what all probabilities have been divided by
+  double log_scale_ = 0;  // the logarithm of what all probabilities have been divided by
   int size_ = 0, capacity_ = 0;
   std::vector<State> now_, next_;
   std::vector<Prefix> prefixes_, new_prefixes_;

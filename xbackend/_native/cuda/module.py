@@ -68,7 +68,8 @@ class Module:
     ) -> None:
         """Queue a copy of `upload` to the GPU, then the launches, all with the struct `fields`."""
         driver, handle = self._driver, self._driver.CUstream(stream)
-        # The driver takes a list of pointers to the arguments. Ours comes before the struct.
+        # The driver takes a list of pointers to the arguments. The first number is that list, and
+        # it points to the struct, which follows it.
         memory = array.array("q", [0, *fields])
         arguments = memory.buffer_info()[0]
         memory[0] = arguments + 8

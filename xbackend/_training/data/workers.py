@@ -105,7 +105,7 @@ _task: tuple[Any, Any] = None, None
 def _start(backend: str, collate: Collate | None, corpus: Sequence[Any] | None) -> None:
     global _task
     _task = collate, corpus
-    # These reach a whole job at once, and the rank still needs batches until it has saved.
+    # These signals reach a whole job at once, and the rank still needs batches until it has saved.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_the_rank, daemon=True).start()
@@ -114,7 +114,7 @@ def _start(backend: str, collate: Collate | None, corpus: Sequence[Any] | None) 
 
 
 def _exit_with_the_rank() -> None:
-    """Another child of the rank can hold the pipe behind `is_alive`, so the id counts too."""
+    """Another child can keep the pipe behind `is_alive` open, so this also watches the ppid."""
     parent, first = multiprocessing.parent_process(), os.getppid()
     while parent is not None and parent.is_alive() and os.getppid() == first:
         parent.join(_POLL)

@@ -139,7 +139,7 @@ class Bench:
         totals: WeightedSums | None = None,
         jitter: float = 0.0,
     ) -> Pass:
-        """With `totals`, backward follows, weighed against them or, if they are empty, alone."""
+        """Backward follows if `totals` is given. Empty totals make the share the whole step."""
         self._snapshot.rewind()
         self._engine.clear_gradients(())
         self._jitter(jitter)
@@ -156,7 +156,7 @@ class Bench:
         return Pass(sums, trace, has_drawn or self._snapshot.has_generators)
 
     def sums(self, share: Share, trial: int, replica: int = 0) -> WeightedSums:
-        """Those of a pass that is not traced, which is quicker."""
+        """The sums of a pass that is not traced, which is quicker."""
         return self.run(share, trial=trial, replica=replica, is_traced=False).sums
 
     def _jitter(self, amount: float) -> None:

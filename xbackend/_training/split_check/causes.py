@@ -36,14 +36,15 @@ class Limits(NamedTuple):
 
     epsilon: float
     gradient: float  # Gradients that differ by less agree.
-    value: float  # Likewise for the outputs of layers.
-    doubt: float  # Up to here, rounding can do it: a ReLU that flips, or float32 inside float64.
+    value: float  # Outputs of layers that differ by less agree.
+    # Rounding may explain this much, as when it flips a ReLU or a float64 model uses float32.
+    doubt: float
 
 
 @dataclass
 class Finding:
     cause: Cause
-    layer: str | None  # None stands for `collate` and `loss_fn`.
+    layer: str | None  # None stands for the code that runs outside every layer's call.
     site: Site | None = None  # Where it first shows. None is after the last layer.
     others: list[str] = field(default_factory=list)  # More layers with the same cause.
     in_statistics: bool = False  # The padded frames count in the statistics of a BatchNorm.
@@ -55,7 +56,8 @@ class Diagnosis:
         self._layers = bench.backend.probing.layers(bench.model)
         self._findings: dict[Cause, Finding] = {}
         self._order: dict[Site, int] = {}
-        self.obstacle: Finding | None = None  # No mode stops it, so it hides what comes after.
+        # This is a cause that evaluation mode does not stop, so it hides the causes after it.
+        self.obstacle: Finding | None = None
         self.failure: Exception | None = None  # The model refused the batch of an experiment.
         self.has_idle_draws = False
         self.noise = 0.0  # How far rounding alone moves the gradient.
@@ -134,7 +136,7 @@ class Diagnosis:
         return True
 
     def _disagree(self, first: Outcome, second: Outcome) -> bool:
-        """Rounding can make a gradient jump, but not a loss, which so settles a doubtful case."""
+        """Rounding can make a gradient jump but not a loss, so the loss settles a doubtful case."""
         same_loss = math.isclose(first.sums.loss, second.sums.loss, rel_tol=self.limits.value)
         return first.distance(second) > (self.limits.doubt if same_loss else self.limits.gradient)
 
@@ -194,7 +196,10 @@ class Diagnosis:
         return self._earliest([self._change(self._trace([a, b]), [a, a, b]) for a, b in pairs])
 
     def _find_padding(self) -> None:
-        """An example that changes beside one that is nowhere longer has met a batch's maximum."""
+        """If an example changes beside one that is no longer, the cause cannot be padding.
+
+        It is then a statistic such as the batch's maximum, which repeating an example leaves alone.
+        """
         events: dict[Cause, list[Event | None]] = {"batch statistics": [], "padding": []}
         for pair in self._pairs:
             alone = {each: self._trace([each, each]) for each in pair}
@@ -263,7 +268,7 @@ class Diagnosis:
         self.note_order(whole)  # No layer is dropped any more.
         if not self.obstacle:
             self._has_unplaced_draws(whole, bench.step([bench.whole], trial=1))
-        if not self.obstacle:  # Its draws would pass for rounding.
+        if not self.obstacle:  # An obstacle's random draws would pass for rounding.
             self._allow_for_noise(whole)
         if difference <= min(2 * self.noise, MOST_ROUNDING):
             return

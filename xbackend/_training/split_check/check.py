@@ -118,7 +118,7 @@ def _require_gradient(whole: Outcome) -> None:
 
 
 def _limits(bench: Bench, whole: Outcome) -> Limits:
-    """Those of the coarsest precision among the weights, the layers' outputs and the loss."""
+    """The limits for the coarsest dtype among the weights, the layers' outputs and the loss."""
     models = bench.backend.models
     weights = models.parameters(bench.model).values()
     dtypes = {*whole.passes[0].trace.dtypes, *map(models.dtype_of, weights)}

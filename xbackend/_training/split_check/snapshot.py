@@ -36,7 +36,7 @@ def _generator_restorer(value: Any) -> Callable[[], None] | None:
 
 
 class Snapshot:
-    """Of each layer's class and attributes, and the arrays, containers and generators in them."""
+    """Saves each layer's class and attributes, with their arrays, containers and generators."""
 
     def __init__(self, backend: Backend, model: Model) -> None:
         self._probing = backend.probing
