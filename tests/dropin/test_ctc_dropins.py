@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from ctc.cases import converged_logits, relative_error
+from ctc.converged import converged_logits, relative_error
 from ctc.references import forward_backward
 from processes import run_python
 

@@ -6,18 +6,16 @@ import math
 import numpy as np
 import pytest
 from ctc.cases import (
-    converged_logits,
-    converged_loss_error,
     examples,
     problem_of,
     random_logits,
     random_targets,
-    relative_error,
     run_kernel,
     spoken_logits,
     tiny_utterances,
     utterances,
 )
+from ctc.converged import converged_logits, converged_loss_error, relative_error
 from ctc.references import (
     brute_force,
     collapse,

@@ -1,15 +1,16 @@
-"""The CUDA source and its launch code: on the simulator, and with --gpu on a real card."""
+"""The CUDA source and its launch code: on the simulator, and with --gpu on a real card.
+
+A machine with a card may have only pytest, so nothing here imports Hypothesis.
+"""
 
 import ctypes
 import functools
 
-import hypothesis
 import numpy as np
 import pytest
-from ctc.cases import converged_logits, converged_loss_error, relative_error
-from ctc.references import forward_backward, log_softmax
+from ctc.converged import converged_logits, converged_loss_error, relative_error
+from ctc.references import forward_backward, frames_needed, log_softmax
 from gpu.log_space_ctc import reference
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xbackend as xb
@@ -81,19 +82,22 @@ def assert_right(run, logits, *problem):
 
 
 @pytest.mark.parametrize("dtype", LOSS_ERROR)
-@hypothesis.settings(max_examples=40, suppress_health_check=list(hypothesis.HealthCheck))
-@hypothesis.given(data=st.data())
-def test_ragged_batches_match_the_textbook(run, dtype, data):
-    classes = data.draw(st.sampled_from([2, 3, 5, 33, 130]))
-    blank = data.draw(st.integers(0, classes - 1))
-    label = st.integers(1, classes - 1).map(lambda step: (blank + step) % classes)
-    targets = data.draw(st.lists(st.lists(label, max_size=12), min_size=1, max_size=3))
-    needed = [len(each) + int(np.sum(np.diff(each) == 0)) for each in targets]
-    frame_counts = [count + data.draw(st.integers(0, 10)) for count in needed]
-    logits = random_logits(len(targets), max(frame_counts) + 1, classes, dtype=dtype)
-    logits *= data.draw(st.sampled_from([0.1, 1, 10]))
-    losses, _ = assert_right(run, logits, frame_counts, targets, blank)
-    assert_array_equal(run(logits, frame_counts, targets, blank, want_gradient=False), losses)
+def test_ragged_batches_match_the_textbook(run, dtype):
+    random = np.random.default_rng(np.dtype(dtype).itemsize)
+
+    def up_to(most):
+        """Both ends of the range come up often."""
+        return int(np.clip(random.integers(-2, most + 3), 0, most))
+
+    for classes in [2, 3, 5, 33, 130] * 8:
+        blank = up_to(classes - 1)
+        steps = [random.integers(1, classes, up_to(12)) for _ in range(1 + up_to(2))]
+        targets = [(blank + each) % classes for each in steps]
+        frame_counts = [frames_needed(each.tolist()) + up_to(10) for each in targets]
+        logits = random_logits(len(targets), max(frame_counts) + 1, classes, dtype=dtype)
+        logits *= random.choice([0.1, 1, 10])
+        losses, _ = assert_right(run, logits, frame_counts, targets, blank)
+        assert_array_equal(run(logits, frame_counts, targets, blank, want_gradient=False), losses)
 
 
 @pytest.mark.parametrize(
