@@ -289,7 +289,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--memory-steps", type=int, default=10_000, help="0 leaves that part out")
     args = parser.parse_args()
-    if "example" in args.models and not all(map(find_spec, ["kaldi_native_fbank", "soundfile"])):
+    needs = ["jiwer", "kaldi_native_fbank", "soundfile"]
+    if "example" in args.models and not all(map(find_spec, needs)):
         print("The example's model is left out, for want of the `examples` extra.")
         args.models.remove("example")
     backends = [args.backend] if args.backend else ["pytorch", "chainer"]
