@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a real GPU, in at most five minutes: the doctor, the tests, the example and
 # the benchmarks. It runs from the checkout, offline, installs nothing, and leaves out what lacks a
-# package. It ends with a report in Markdown.
+# package. It first builds the C++ extension there if need be, and ends with a report in Markdown.
 #
 #     [PYTHON=python] [BACKENDS=chainer,pytorch] scripts/check_gpu.sh [FOLDER_FOR_LOGS]
 set -uo pipefail
@@ -17,12 +17,12 @@ steps=() left_out=() tables=()
 has() {
     local missing
     missing=$("$python" -c 'import importlib.util, sys
-print(*(name for name in sys.argv[1:] if not importlib.util.find_spec(name)))' "${@:2}")
+print(*(name for name in sys.argv[1:] if not importlib.util.find_spec(name)), sep=", ")' "${@:2}")
     [ -z "$missing" ] || { left_out+=("$1, for want of $missing"); return 1; }
 }
 
-# Usage: start NAME DEADLINE COMMAND... It runs in the background, until DEADLINE seconds into this
-# script at most. A failed step does not stop the others, so one run shows every fault.
+# Usage: start NAME DEADLINE COMMAND... It runs in the background, until DEADLINE seconds into the
+# five minutes. A failed step does not stop the others, so one run shows every fault.
 start() {
     local name=$1 limit=$(($2 - SECONDS)) began=$SECONDS
     steps+=("$name")
@@ -62,9 +62,12 @@ if [ ${#backends[@]} = 0 ]; then
     exit 1
 fi
 
-if ! "$python" -c 'import xbackend._native._extension' 2>/dev/null; then
-    start build 60 "$python" setup.py build_ext --inplace
+load='import xbackend._native._extension'
+if ! "$python" -c "$load" 2>/dev/null; then
+    # The extension is optional, so setup.py succeeds even if it does not compile.
+    start build 300 sh -c '"$0" setup.py build_ext --inplace && "$0" -c "$1"' "$python" "$load"
     wait
+    SECONDS=0
 fi
 
 # Other files are not collected, since they may import what is missing. The doctor has its own step.
@@ -95,17 +98,42 @@ for backend in "${backends[@]}"; do
 done
 wait
 
+passed() { grep -q ^passed "$logs/$1.verdict"; }
+
+describe_machine() {
+    "$python" -c 'import collections, importlib.metadata, platform, re
+from xbackend._native.cuda import driver
+found = driver.probe()
+cards = collections.Counter(card.name for card in found.cards)
+wanted = re.compile("torch|chainer|cupy(-cuda.*)?|cuda-bindings")
+packages = {(each.name or "").replace("_", "-"): each for each in importlib.metadata.distributions()}
+print(
+    *(f"{count} x {name}" for name, count in cards.items()),
+    "a driver for CUDA {}.{}".format(*found.version),
+    f"Python {platform.python_version()}",
+    *(f"{name} {packages[name].version}" for name in sorted(filter(wanted.fullmatch, packages))),
+    sep=", ",
+)'
+}
+
 status=0
 {
-    printf '%s, in %s s.\n\n' "$(sort <<<"$cards" | uniq -c | xargs)" "$SECONDS"
+    commit=$(git describe --always --dirty 2>/dev/null)
+    printf '%s. xbackend%s, in %s s.\n\n' "$(describe_machine)" "${commit:+ at $commit}" "$SECONDS"
     printf '| Step | Result | Seconds |\n|---|---|--:|\n'
     for name in "${steps[@]}"; do
         echo "| $name | $(cat "$logs/$name.verdict") |"
-        grep -q ^passed "$logs/$name.verdict" || status=1
+        passed "$name" || status=1
     done
     [ ${#tests[@]} = 0 ] || printf '\nTests: %s\n' "$(tail -n 1 "$logs/tests.log")"
     [ ${#left_out[@]} = 0 ] || { printf '\nLeft out:\n\n' && printf -- '- %s\n' "${left_out[@]}"; }
-    for name in "${tables[@]}"; do printf '\n%s\n' "$(cat "$logs/$name.log")"; done
+    for name in "${tables[@]}"; do
+        ! passed "$name" || printf '\n%s\n' "$(cat "$logs/$name.log")"
+    done
+    for name in "${steps[@]}"; do
+        passed "$name" ||
+            printf '\nThe end of %s.log:\n\n```\n%s\n```\n' "$name" "$(tail -n 12 "$logs/$name.log")"
+    done
 } >"$logs/report.md"
 cat "$logs/report.md"
 printf '\nThis report and the logs are in %s\n' "$logs"
