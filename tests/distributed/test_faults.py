@@ -1,5 +1,6 @@
 """Real jobs on a machine that misbehaves: frozen and suspended processes, and full disks."""
 
+import json
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 from builders import toys
 from processes import LOOPBACK, free_port, run_python
-from watching import joined, weight_after
+from watching import Script, joined, weight_after
 
 import xbackend as xb
 from xbackend._core.devices import Device
@@ -82,10 +83,20 @@ def test_no_kind_of_output_prevents_an_exit(output):
     assert ("had not ended" in done.stderr) == (output != "broken")
 
 
-def test_a_job_goes_on_when_the_disk_fills(start):
-    script = start("pytorch", "cpu,cpu", "fills_the_disk", script=TROUBLED, TIMEOUT="60")
-    assert script.end(120) == 0, script.output
-    assert script.output == "[0, 1]\n"
+@pytest.fixture(scope="module")
+def shortages(tmp_path_factory):
+    """What one job gives that runs out of memory, and then of disk space."""
+    folder, function = tmp_path_factory.mktemp("job"), "runs_out_of_memory_and_disk"
+    script = Script(folder, "pytorch", "cpu,cpu", function, script=TROUBLED, TIMEOUT="60")
+    try:
+        assert script.end(120) == 0, script.output
+    finally:
+        script.kill()
+    return json.loads(script.output)
+
+
+def test_a_job_goes_on_when_the_disk_fills(shortages):
+    assert shortages["disk"] == [0, 1]
 
 
 @pytest.mark.parametrize("room", [0, 300], ids=["for nothing", "for the task alone"])
@@ -102,10 +113,8 @@ def test_a_job_that_cannot_start_names_the_full_folder(tmp_path, room):
     assert not list(tmp_path.iterdir())
 
 
-def test_running_out_of_memory_inside_ddp_is_the_ranks_own_error(start):
-    script = start("pytorch", "cpu,cpu", "runs_out_of_memory", script=TROUBLED, TIMEOUT="60")
-    assert script.end(120) == 0, script.output
-    assert script.output == "['OutOfMemoryError', 'RuntimeError']\n"
+def test_running_out_of_memory_inside_ddp_is_the_ranks_own_error(shortages):
+    assert shortages["memory"] == ["OutOfMemoryError", "RuntimeError"]
 
 
 @pytest.mark.parametrize("spawned", [True, False], ids=["spawned", "joined"])

@@ -1,21 +1,26 @@
 """Functions for ranks whose surroundings go wrong: troubled.py FOLDER BACKEND DEVICES FUNCTION."""
 
+import json
 import os
 import resource
 import sys
 import time
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
 from builders import toys
+from misbehaving import finish_importing
 
 import xbackend as xb
-from xbackend._backends.torch_backend import distributed
 from xbackend._distributed.world import communicator_of
 
-# So that a short suspension outlasts the default group's own limit too.
-distributed._BACKSTOP_MARGIN = 0
+if __name__ != "__main__" or "RANK" in os.environ:  # A launcher has no use for PyTorch.
+    import torch
+    import torch.distributed as dist
+
+    from xbackend._backends.torch_backend import distributed
+
+    # So that a short suspension outlasts the default group's own limit too.
+    distributed._BACKSTOP_MARGIN = 0
 
 
 def announce(world, folder):
@@ -24,6 +29,7 @@ def announce(world, folder):
 
 
 def waits_for_a_file(world, folder):
+    finish_importing(world)
     updater = toys.updater(world)
     for _ in range(2):
         updater.update(toys.examples(8))
@@ -34,7 +40,7 @@ def waits_for_a_file(world, folder):
     return communicator_of(world).sum(torch.ones(1), "a sum").item()
 
 
-def fills_the_disk(world, folder):
+def fills_the_disk(world):
     world.barrier()
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
     time.sleep(1.5 * world.rank)
@@ -52,7 +58,7 @@ def starts_lazily(world, folder):
         store.get("the id of the NCCL communicator")
 
 
-def runs_out_of_memory(world, folder):
+def runs_out_of_memory(world):
     def refuse(*args, **options):
         raise torch.OutOfMemoryError("Tried to allocate 25.00 MiB")
 
@@ -67,6 +73,11 @@ def runs_out_of_memory(world, folder):
         except RuntimeError as error:
             caught.append(type(error).__name__)
     return caught
+
+
+def runs_out_of_memory_and_disk(world, folder):
+    finish_importing(world)
+    return json.dumps({"memory": runs_out_of_memory(world), "disk": fills_the_disk(world)})
 
 
 if __name__ == "__main__":
