@@ -106,7 +106,8 @@ from xbackend._native.cuda import driver
 found = driver.probe()
 cards = collections.Counter(card.name for card in found.cards)
 wanted = re.compile("torch|chainer|cupy(-cuda.*)?|cuda-bindings")
-packages = {(each.name or "").replace("_", "-"): each for each in importlib.metadata.distributions()}
+installed = reversed(list(importlib.metadata.distributions()))  # The first on the path counts.
+packages = {(each.name or "").replace("_", "-"): each for each in installed}
 print(
     *(f"{count} x {name}" for name, count in cards.items()),
     "a driver for CUDA {}.{}".format(*found.version),
@@ -131,8 +132,8 @@ status=0
         ! passed "$name" || printf '\n%s\n' "$(cat "$logs/$name.log")"
     done
     for name in "${steps[@]}"; do
-        passed "$name" ||
-            printf '\nThe end of %s.log:\n\n```\n%s\n```\n' "$name" "$(tail -n 12 "$logs/$name.log")"
+        passed "$name" && continue
+        printf '\nThe end of %s.log:\n\n```\n%s\n```\n' "$name" "$(tail -n 12 "$logs/$name.log")"
     done
 } >"$logs/report.md"
 cat "$logs/report.md"
