@@ -9,6 +9,7 @@ import pytest
 from builders import toys
 
 import xbackend as xb
+from xbackend._core import seeding
 from xbackend._training.data.batches import cursor_of
 
 DATA = toys.examples(12)
@@ -39,6 +40,21 @@ def test_each_pass_draws_its_own_numbers_and_the_program_keeps_its_own(pair):
     assert results[0][1][0] == random.Random(1).random()
     assert pair(draws, 1) == results
     assert not set(pair(draws, 2)[0][0]) & set(drawn)
+
+
+def test_python_and_numpy_draw_unrelated_numbers_in_a_pass(backend):
+    masks, _ = draws(toys.alone(backend), 1)
+    assert not {python for _, python, _ in masks} & {numpy for _, _, numpy in masks}
+
+
+@pytest.mark.parametrize("step", range(3))
+def test_numpy_draws_what_its_own_seeding_would_give(step):
+    value, before = seeding.derive(1, step), np.random.get_bit_generator()
+    expected = np.random.RandomState([value % 2**32, value >> 32]).randn(701)
+    for _ in range(2):  # An odd count leaves a normal value behind, which must not carry over.
+        seeding.reseed_host(value)
+        np.testing.assert_array_equal(np.random.randn(701), expected)
+    np.random.set_bit_generator(before)
 
 
 def shaped_by_one_example(world, count):

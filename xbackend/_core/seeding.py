@@ -29,14 +29,22 @@ def numpy_seed(value: int) -> int | list[int]:
     return value if value < 2**32 else [value % 2**32, value >> 32]
 
 
-def seed_host(value: int) -> None:
-    random.seed(value)
-    np.random.seed(numpy_seed(value))
-
-
 @functools.cache
-def _spare_bits() -> np.random.MT19937:
+def _spare_bits() -> Any:
     return np.random.MT19937(0)
+
+
+def reseed_host(value: int) -> None:
+    """Give Python and NumPy unrelated streams from a derived seed. NumPy gets a generator of ours.
+
+    Both have a Mersenne Twister, and both would make the same state of a 64-bit seed. So Python's
+    quicker seeding serves for NumPy's state, and its own comes from another seed.
+    """
+    random.seed(value)
+    bits = _spare_bits()
+    bits.state = {"bit_generator": "MT19937", "state": {"key": random.getstate()[1], "pos": 624}}
+    _numpy_random.set_bit_generator(bits)  # This also drops a normal value that was drawn ahead.
+    random.seed(value + 2**64)
 
 
 class Preserved:
@@ -79,7 +87,8 @@ def seed(value: int) -> None:
     """
     global _chosen
     _chosen = value = arguments.seed("The seed", value)
-    seed_host(value)
+    random.seed(value)
+    np.random.seed(numpy_seed(value))
     # CuPy makes one generator for each GPU, on first use, from this variable.
     os.environ["CUPY_SEED"] = str(value)
     if cupy_random := sys.modules.get("cupy.random"):

@@ -47,7 +47,7 @@ class Forward:
         return seeding.derive(progress.seed, progress.step, progress.skipped_in_a_row, *stream)
 
     def reseed(self, value: int, replica: int) -> None:
-        seeding.seed_host(value)
+        seeding.reseed_host(value)
         registry.lookup(self.world.backend).generators.reseed(value, self.world.devices[replica])
         if not self.seeded.is_set():
             self.seeded.set()

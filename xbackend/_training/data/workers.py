@@ -124,7 +124,7 @@ def _exit_with_the_rank() -> None:
 def _collate(seed: int | None, content: bytes, by_index: bool) -> _Pickled:
     assert seed is not None
     collate, corpus = _task
-    seeding.seed_host(seed)
+    seeding.reseed_host(seed)
     for name in registry.imported_backends():
         registry.lookup(name).generators.reseed(seed, CPU)
     items = pickle.loads(content)
