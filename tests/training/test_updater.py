@@ -250,9 +250,10 @@ def test_sparse_gradients_checkpointing_and_wrappers(open_job, kind):
         toys.assert_same(state, expected, 1e-12)
 
 
-def fickle_graph(world, accum_grad):
+def fickle_graph(world, accum_grad, is_hidden=False):
     """A layer is skipped, or is reached and gets no gradient, as each example says."""
     import torch
+    from torch.utils.checkpoint import checkpoint
 
     class Gate(torch.autograd.Function):
         @staticmethod
@@ -264,12 +265,17 @@ def fickle_graph(world, accum_grad):
         def backward(context, gradient):
             return gradient, gradient.sum(0) if context.is_open else None, None
 
+    def gated(hidden, is_open):
+        return Gate.apply(hidden @ model[1].weight, model[1].bias, is_open)
+
     def loss_fn(model, share):
         total = 0
         for kind in share:
             hidden = model[0](torch.ones(1, 2, dtype=torch.float64))
-            if kind != "skipped":
-                hidden = Gate.apply(hidden @ model[1].weight, model[1].bias, kind == "open")
+            if kind != "skipped" and is_hidden:
+                hidden = checkpoint(gated, hidden, kind == "open", use_reentrant=True)
+            elif kind != "skipped":
+                hidden = gated(hidden, kind == "open")
             total = total + hidden.square().mean()
         return total / len(share)
 
@@ -286,10 +292,11 @@ def fickle_graph(world, accum_grad):
 
 
 @pytest.mark.pytorch
+@pytest.mark.parametrize("is_hidden", [False, True])
 @pytest.mark.parametrize("accum_grad", [1, 2])
-def test_parameters_that_begin_to_go_without_a_gradient(open_job, accum_grad):
+def test_parameters_that_begin_to_go_without_a_gradient(open_job, accum_grad, is_hidden):
     expected = fickle_graph(toys.alone("pytorch"), accum_grad)
-    for state in open_job("pytorch", 2)(fickle_graph, accum_grad):
+    for state in open_job("pytorch", 2)(fickle_graph, accum_grad, is_hidden):
         toys.assert_same(state, expected, 1e-12)
 
 

@@ -2,10 +2,13 @@
 
 A hook costs some microseconds in every step. The gradient tells nearly as much, since DDP replaces
 or rescales it on arrival. The exception is a parameter that is reached with no gradient, as a
-custom Function may do. So hooks stay only on the parameters that have ever gone without one.
+custom Function may do. The graph tells that case when it first occurs, so hooks stay only on the
+parameters that have ever gone without a gradient, or that a reentrant checkpoint hides from it.
 """
 
 import functools
+import itertools
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -37,7 +40,7 @@ class Arrivals:
         self._nodes = [get_gradient_edge(each).node for each in parameters]
         self._noted: set[int] = set()
         self._hooks = {index: self._hook(index) for index in range(len(parameters))}
-        self._ever_without: set[int] = set()
+        self._is_first_pass = True
 
     def _hook(self, index: int) -> Any:
         return self._nodes[index].register_prehook(functools.partial(_note, self._noted, index))
@@ -45,30 +48,33 @@ class Arrivals:
     def before_backward(self) -> None:
         self._noted.clear()
         self._before = list(map(gradient_of, self._parameters))
-        self._versions = [None if each is None else each._version for each in self._before]
+        self._versions = {
+            index: each._version for index, each in enumerate(self._before) if each is not None
+        }
 
     def after_backward(self, roots: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
         """The parameters that got no gradient from `roots`, and those that were never reached."""
         before, self._before = self._before, []
-        after = enumerate(map(gradient_of, self._parameters))
+        are_same = map(operator.is_, before, map(gradient_of, self._parameters))
         unchanged = [
             index
-            for index, gradient in after
-            if gradient is before[index]
-            and (gradient is None or gradient._version == self._versions[index])
+            for index in itertools.compress(itertools.count(), are_same)
+            if before[index] is None or before[index]._version == self._versions[index]
         ]
         if roots:  # A share with no data says nothing about the model.
             self._move_hooks({index for index in unchanged if before[index] is None}, roots)
         return unchanged, [index for index in unchanged if index not in self._noted]
 
     def _move_hooks(self, without: set[int], roots: Sequence[torch.Tensor]) -> None:
-        if unhooked := without - self._hooks.keys():
-            reached = _nodes_under(roots)
-            self._noted.update(index for index in unhooked if self._nodes[index] in reached)
+        if self._is_first_pass:
+            self._is_first_pass, visible = False, _nodes_under(roots)
+            for index in self._hooks.keys() - without:
+                if self._nodes[index] in visible:
+                    self._hooks.pop(index).remove()
+        elif unhooked := without - self._hooks.keys():
+            visible = _nodes_under(roots)
+            self._noted.update(index for index in unhooked if self._nodes[index] in visible)
             self._hooks.update({index: self._hook(index) for index in unhooked})
-        self._ever_without |= without
-        for index in self._hooks.keys() - self._ever_without:
-            self._hooks.pop(index).remove()
 
     def close(self) -> None:
         for hook in self._hooks.values():
