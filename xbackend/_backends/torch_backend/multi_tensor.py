@@ -13,7 +13,7 @@ from xbackend._backends.torch_backend import arrays
 from xbackend._core.devices import Device
 from xbackend._core.host import host_array
 
-_DTYPE = attrgetter("dtype")
+_DTYPE, _NDIM = attrgetter("dtype"), attrgetter("ndim")
 _NUMBERS = int, float
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
@@ -51,10 +51,19 @@ def fetch(values: Sequence[Any]) -> list[list[float]]:
     return fetched
 
 
+def _are_vectors(values: Sequence[torch.Tensor]) -> bool:
+    """Most buffers are, and joining or splitting them then needs no reshaping of each."""
+    return set(map(_NDIM, values)) == {1}
+
+
+def _joined(values: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(values) if _are_vectors(values) else _flatten_dense_tensors(values)
+
+
 def _packed(values: Sequence[torch.Tensor]) -> torch.Tensor:
     dtype = torch.float32 if values[0].is_mps else torch.float64  # Apple's GPUs have no float64.
     with torch.no_grad():
-        runs = [_flatten_dense_tensors(list(run)) for _, run in itertools.groupby(values, _DTYPE)]
+        runs = [_joined(list(run)) for _, run in itertools.groupby(values, _DTYPE)]
         real = (torch.view_as_real(each).flatten() if each.is_complex() else each for each in runs)
         return torch.cat([each.to(dtype) for each in real])
 
@@ -67,13 +76,17 @@ def unpack(vector: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Ten
     values, start = [], 0
     for dtype, run in itertools.groupby(like, _DTYPE):
         shapes = list(run)
-        size = sum(map(torch.Tensor.numel, shapes)) * (1 + dtype.is_complex)
+        sizes = list(map(torch.Tensor.numel, shapes))
+        size = sum(sizes) * (1 + dtype.is_complex)
         flat, start = vector[start : start + size], start + size
         if dtype.is_complex:
             flat = torch.complex(flat[::2], flat[1::2])
         elif not dtype.is_floating_point:
             flat = flat.round()
-        values += _unflatten_dense_tensors(flat.to(dtype), shapes)
+        if _are_vectors(shapes):
+            values += flat.to(dtype).split_with_sizes(sizes)
+        else:
+            values += _unflatten_dense_tensors(flat.to(dtype), shapes)
     return values
 
 
