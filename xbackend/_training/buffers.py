@@ -113,9 +113,11 @@ class Buffers:
 
     def save(self) -> None:
         """Before the passes: note the buffers, and give the first replica's to the others."""
-        first, *others = lives = list(map(self._engine.buffers, range(len(self._snapshots))))
+        first = self._engine.buffers(0)
         if not first and not self._snapshots[0].values:
             return
+        others = list(map(self._engine.buffers, range(1, len(self._snapshots))))
+        lives = [first, *others]
         unwritten = [{k: v for k, v in live.items() if k not in self._written} for live in lives]
         *versions, local = self._versions(*unwritten, self._local_of(first) if others else {})
         shared = [name for name in self._save(0, first, versions[0]) if name not in self.local]

@@ -1,9 +1,8 @@
 """What moves an optimizer's options during a run: a schedule, `lr_scale` and `set_options`."""
 
-import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,9 +114,8 @@ class Schedule:
             )
         return float(rate) * self._scale
 
-    @contextlib.contextmanager
-    def applied(self, rate: float) -> Iterator[None]:
-        """Step the optimizers inside this. `rate` is what `rate` gave for that step."""
+    def step_optimizers(self, rate: float) -> None:
+        """Step them at `rate`, which is what the method of that name gave for this step."""
         optimizers, unscaled = self._optimizers, None
         if self.function is not None:
             self._warn_if_overruled()
@@ -127,7 +125,7 @@ class Schedule:
             unscaled = optimizers.rates()
             optimizers.set_rates([each * self._scale for each in unscaled])
         try:
-            yield
+            optimizers.step()
         finally:
             if unscaled is not None:  # A scheduler may work out the next rates from these.
                 optimizers.set_rates(unscaled)

@@ -182,7 +182,8 @@ class Stepper:
             # The other replicas' gradients still flow through this share's part of the statistics.
             terms += [(output, 0.0) for output in normalized]
         self.engine.backward(replica, terms, last=last)
-        passes.losses[microbatch] = self._detached(loss)
+        self._detach(loss)
+        passes.losses[microbatch] = loss
         return True
 
     def _weighted_terms(
@@ -216,17 +217,17 @@ class Stepper:
                     terms.append((value, count * (scale / (totals[name] or 1))))
         return terms
 
-    def _detached(self, loss: ShareLoss) -> ShareLoss:
+    def _detach(self, loss: ShareLoss) -> None:
         """Reading the numbers would wait for the device, so only the graph is let go for now."""
         detach = registry.lookup(self.world.backend).multi_tensor.detach
-        stats = {
-            name: Ratio(detach(stat.numerator), detach(stat.denominator))
-            if isinstance(stat, Ratio)
-            else detach(stat)
-            for name, stat in loss.stats.items()
-        }
-        terms = {name: detach(value) for name, value in loss.terms.items()}
-        return ShareLoss(terms, loss.counts, detach(loss.weight), stats)
+        for name, value in loss.terms.items():
+            loss.terms[name] = detach(value)
+        for name, stat in loss.stats.items():
+            if isinstance(stat, Ratio):
+                loss.stats[name] = Ratio(detach(stat.numerator), detach(stat.denominator))
+            else:
+                loss.stats[name] = detach(stat)
+        loss.weight = detach(loss.weight)
 
     def _report(
         self, given: StepInput, passes: _Passes, rate: float | None, edits: list[Any]
@@ -310,8 +311,7 @@ class Stepper:
         if self.optimizers.may_draw():  # Any noise must be the same on every rank.
             self.forward.reseed(self.forward.seed_of(OPTIMIZER), 0)
         self.average.start(self.engine.trained)
-        with self.schedule.applied(rate):
-            self.optimizers.step()
+        self.schedule.step_optimizers(rate)
         self.average.update()
         self.progress.took_step()
 

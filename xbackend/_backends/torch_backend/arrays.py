@@ -57,7 +57,7 @@ def _native_dtype(dtype: Any) -> torch.dtype | None:
 
 def convert(data: Array, device: Device, dtype: Any = None) -> torch.Tensor:
     if isinstance(data, np.ndarray):
-        if data.dtype == BFLOAT16_BITS:
+        if data.dtype.names and data.dtype == BFLOAT16_BITS:
             data = convert(data.view(np.int16), CPU).view(torch.bfloat16)
             return convert(data, device, dtype)
         # PyTorch shares no memory that is read-only, byte-swapped or oddly strided.

@@ -151,8 +151,14 @@ class TorchEngine:
             self._reducer.start_step()
             self._versions = list(map(version_of, self.trained.values()))
 
+    def running(self, replica: int) -> contextlib.AbstractContextManager[nn.Module]:
+        is_plain = self._precision == "float32" and self._reducer is None
+        if is_plain and torch.is_grad_enabled() != self._is_evaluating:
+            return contextlib.nullcontext(self._model)
+        return self._with_modes()
+
     @contextlib.contextmanager
-    def running(self, replica: int) -> Iterator[nn.Module]:
+    def _with_modes(self) -> Iterator[nn.Module]:
         autocast: contextlib.AbstractContextManager[Any] = _NOTHING
         if self._precision != "float32":
             autocast = torch.autocast(self._device_type, getattr(torch, self._precision))
@@ -188,7 +194,7 @@ class TorchEngine:
     def end_backward(self) -> None:
         """With no other rank to wait for, the norm can be fetched together with the losses."""
         if self._reducer is None:
-            self._norms, self._gradient_count = self._stepped_norm.vectors()
+            self._norms, self._gradient_count = self._stepped_norm.parts()
         else:
             self._reducer.end_backward()
             self._norms = []
@@ -213,7 +219,7 @@ class TorchEngine:
             self._reducer.finish(report)
             # The buckets' norm would be quicker, but their layout changes after the first step,
             # so a resumed run would round it differently.
-            reports, norms = self._reducer.receive(self._stepped_norm.vectors()[0])
+            reports, norms = self._reducer.receive(self._stepped_norm.parts()[0])
         # DDP has divided the sum by the number of ranks.
         norm = math.hypot(*norms) * self._communicator.size
         return reports or self._communicator.gather(report, UPDATE), norm

@@ -9,6 +9,7 @@ from torch import nn
 # Mapping these over the tensors is several times quicker than a comprehension.
 gradient_of, version_of = operator.attrgetter("grad"), operator.attrgetter("_version")
 _SMALL, _LARGE = 2**10, 2**18
+_FEW = 4  # Up to this many numbers are quicker to read one by one than to stack.
 
 
 def of(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
@@ -37,8 +38,8 @@ class Norm:
                 self._others.append(each)
         self._alike = list(alike.values())
 
-    def vectors(self) -> tuple[list[torch.Tensor], int]:
-        """Vectors on the device that together have that norm, and the number of gradients."""
+    def parts(self) -> tuple[list[torch.Tensor], int]:
+        """Small tensors on the device that together have that norm, and the gradient count."""
         gradients = of(self._others)
         count = len(gradients)
         for parameters in self._alike:
@@ -56,9 +57,9 @@ class Norm:
                 parts += dense.flatten().split(_LARGE)
             else:
                 parts.append(dense)
-        return [_norms(parts, dtype) for dtype, parts in by_dtype.items()], count
-
-
-def _norms(parts: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    wide = None if dtype is torch.float32 else torch.promote_types(dtype, torch.float32)
-    return torch.stack(torch._foreach_norm(parts, 2, dtype=wide))
+        norms: list[torch.Tensor] = []
+        for dtype, parts in by_dtype.items():
+            wide = None if dtype is torch.float32 else torch.promote_types(dtype, torch.float32)
+            own = torch._foreach_norm(parts, 2, dtype=wide)
+            norms += own if len(own) <= _FEW else [torch.stack(own)]
+        return norms, count

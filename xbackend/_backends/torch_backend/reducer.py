@@ -197,10 +197,10 @@ class Reducer:
             self._buckets = [] if id(None) in bases else list(bases.values())
         return self._buckets
 
-    def receive(self, vectors: list[torch.Tensor]) -> tuple[list[Any], list[float]]:
-        """The reports, unless one was too long, and the numbers in `vectors`, with one wait."""
+    def receive(self, tensors: list[torch.Tensor]) -> tuple[list[Any], list[float]]:
+        """The reports, unless one was too long, and the numbers in `tensors`, with one wait."""
         letters = self._mailbox.parameter.grad.flatten()
-        fetched = arrays.to_numpy(torch.cat([letters, *vectors]))
+        fetched = arrays.to_numpy(torch.cat([letters, *map(torch.flatten, tensors)]))
         messages = self._mailbox.messages(fetched[: len(letters)])
         return list(map(pickle.loads, messages)), fetched[len(letters) :].tolist()
 
