@@ -48,19 +48,43 @@ class FixedFloatMode {
   ~FixedFloatMode() { set(before_); }
 };
 
-struct TaskQueue {
-  const std::function<void(size_t, int)>& task;
-  const size_t count;
+// Neighbouring tasks write neighbouring memory, which two cores would pass back and forth. So each
+// worker starts on a block of its own, and then helps with the others. The last few tasks are in no
+// one's block, so that they still come last and even out the workers.
+class TaskQueue {
+ public:
   const int workers;
-  std::atomic<size_t> next_task{0};
-  std::atomic<int> next_worker{0};
+
+  TaskQueue(const std::function<void(size_t, int)>& task, size_t count, int workers)
+      : workers(workers), task_(task), blocks_(workers + 1) {
+    const size_t in_blocks = count - std::min(count, size_t(3) * workers);
+    for (int b = 0; b <= workers; ++b) {
+      blocks_[b].next = in_blocks * b / workers;
+      blocks_[b].end = b < workers ? in_blocks * (b + 1) / workers : count;
+    }
+  }
 
   void work() {
-    const int worker = next_worker++;
+    const int worker = next_worker_++;
     if (worker >= workers) return;
     const FixedFloatMode mode;
-    for (size_t index; (index = next_task++) < count;) task(index, worker);
+    for (int turn = 0; turn <= workers; ++turn) {
+      Block& block = blocks_[turn < workers ? (worker + turn) % workers : workers];
+      for (size_t index; block.next < block.end && (index = block.next++) < block.end;) {
+        task_(index, worker);
+      }
+    }
   }
+
+ private:
+  struct alignas(64) Block {
+    std::atomic<size_t> next;
+    size_t end;
+  };
+
+  const std::function<void(size_t, int)>& task_;
+  std::vector<Block> blocks_;
+  std::atomic<int> next_worker_{0};
 };
 
 // Waking a sleeping thread takes about as long as a small batch does.
@@ -184,8 +208,12 @@ void watch_for_forks() {
 
 void run_tasks(Threads threads, int workers, size_t count,
                const std::function<void(size_t, int)>& task) {
-  TaskQueue queue{task, count, int(std::min<size_t>(workers, count))};
-  if (queue.workers <= 1) return queue.work();
+  if (workers <= 1 || count <= 1) {
+    const FixedFloatMode mode;
+    for (size_t index = 0; index < count; ++index) task(index, 0);
+    return;
+  }
+  TaskQueue queue(task, count, int(std::min<size_t>(workers, count)));
   if (const auto parallel = threads.shares_openmp && !forked ? loaded_openmp() : nullptr) {
     // All threads are asked for, since OpenMP ends those that a smaller request leaves out.
     return parallel([](void* q) { static_cast<TaskQueue*>(q)->work(); }, &queue, threads.count, 0);

@@ -16,8 +16,9 @@ struct Threads {
 // Call once, before any fork that matters.
 void watch_for_forks();
 
-// Calls task(index, worker) for each index below `count`, in order of starting. No two running
-// tasks have the same `worker`, which is below both `workers` and `count`. Tasks must not throw.
+// Calls task(index, worker) for each index below `count`. The last ones start last, so put the
+// shortest there. No two running tasks have the same `worker`, which is below both `workers` and
+// `count`. Tasks must not throw.
 void run_tasks(Threads threads, int workers, size_t count,
                const std::function<void(size_t, int)>& task);
 
