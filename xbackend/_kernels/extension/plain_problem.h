@@ -3,6 +3,7 @@
 // reads the rest, and words every error.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "_native/cpu/arrays.h"
@@ -12,12 +13,12 @@ namespace xb {
 constexpr ptrdiff_t kLongestAxis = 1 << 29;  // so that the index of a lattice state fits an int
 
 inline void check_target(const int32_t* target, int count, int frames, int classes, int blank) {
-  bool bad = false;
-  int repeats = 0;
+  int bad = 0, repeats = 0;
   for (int i = 0; i < count; ++i) {
     bad |= (unsigned(target[i]) >= unsigned(classes)) | (target[i] == blank);
-    repeats += i > 0 && target[i] == target[i - 1];
   }
+  // Repeats matter only if the frames are few.
+  for (int i = 1; count > frames / 2 && i < count; ++i) repeats += target[i] == target[i - 1];
   require(!bad, "a label is out of range or is the blank");
   require(count <= frames - repeats, "a target does not fit in its frames");
 }
@@ -33,10 +34,26 @@ class Integers : public Array {
     require(item_bytes() == 4 || item_bytes() == 8, "unusual dtype");
   }
 
+  // Returns whether the numbers fit in 32 bits.
+  bool copy(ptrdiff_t row, ptrdiff_t start, int count, int32_t* out) const {
+    if (item_bytes() == 4) {
+      std::copy_n(row_of<int32_t>(row) + start, count, out);
+      return true;
+    }
+    const int64_t* const numbers = row_of<int64_t>(row) + start;
+    int64_t lost = 0;
+    for (int i = 0; i < count; ++i) lost |= numbers[i] ^ (out[i] = int32_t(numbers[i]));
+    return !lost;
+  }
+
   int64_t at(ptrdiff_t row, ptrdiff_t index) const {
-    const char* const first = bytes() + (rank() == 2 ? row * stride(0) : 0);
-    return item_bytes() == 8 ? reinterpret_cast<const int64_t*>(first)[index]
-                             : reinterpret_cast<const int32_t*>(first)[index];
+    return item_bytes() == 8 ? row_of<int64_t>(row)[index] : row_of<int32_t>(row)[index];
+  }
+
+ private:
+  template <class T>
+  const T* row_of(ptrdiff_t row) const {
+    return reinterpret_cast<const T*>(bytes() + (rank() == 2 ? row * stride(0) : 0));
   }
 };
 
@@ -91,13 +108,7 @@ inline std::vector<int32_t> read_plain_problem(const Dimensions& sizes, PyObject
   for (ptrdiff_t b = 0, used = 0; b < count; used += packed[count + b++]) {
     int32_t* const target = packed.data() + 2 * count + used;
     const int length = packed[count + b];
-    bool fits = true;
-    for (int i = 0; i < length; ++i) {
-      const int64_t label = targets.at(b, flat ? used + i : i);
-      target[i] = int32_t(label);
-      fits &= target[i] == label;
-    }
-    require(fits, "bad label");
+    require(targets.copy(b, flat ? used : 0, length, target), "bad label");
     check_target(target, length, packed[b], int(sizes.classes), int(sizes.blank));
   }
   return packed;
