@@ -148,12 +148,13 @@ def gpu_host_time(options):
     import ctc_contenders as contenders
 
     from xbackend._backends.torch_backend import ctc_autograd, gpu
-    from xbackend._ctc.loss import for_device
+    from xbackend._ctc.forward_backward import for_device
+    from xbackend._ctc.loss import Objective
     from xbackend._kernels.loss import cuda, device
     from xbackend._native.cuda.module import Module
 
-    def forward(logits, objective, want_gradient):
-        kernel = for_device(objective, gpu.memory(logits), logits)
+    def forward(logits, call, want_gradient):
+        kernel = for_device(Objective.of(logits.shape, call), gpu.memory(logits), logits)
         return kernel.forward(logits, want_gradient), kernel
 
     calls = "CUstream cuCtxPushCurrent cuCtxPopCurrent cuStreamIsCapturing cuMemcpyHtoDAsync"
@@ -165,6 +166,7 @@ def gpu_host_time(options):
     batch = contenders.Batch.random(1, 20, 5, 10)
     with (
         mock.patch.object(ctc_autograd, "forward", forward),
+        mock.patch.object(ctc_autograd, "backward", lambda kernel, *rest: kernel.backward(*rest)),
         mock.patch.object(device, "_find_path", lambda *arguments: device.GpuPath(module)),
         mock.patch.object(gpu.TorchMemory, "stream", lambda self: 0),
     ):

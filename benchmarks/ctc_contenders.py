@@ -45,7 +45,7 @@ class Batch:
     def awkward(cls, *shape):
         """The plain input, and by name some that are hard on a kernel's range."""
         plain = cls.random(*shape)
-        plain.targets[:, :2] = 1, 2
+        plain.targets[:, :5] = range(1, 6)
         cases = {"plain": plain, "converged": cls.converged(*shape, margin=20)}
 
         def change(name, place, values):
@@ -55,12 +55,12 @@ class Batch:
         for mask in (-65504, -1e9, np.finfo(np.float32).min):
             change(f"a needed label at {mask:.3g}", np.s_[:, :, 1], mask)
         change("needed labels at -1e+30 and -3.4e+38", np.s_[:, :, 1:3], (-1e30, mask))
+        masks = -65504, -1e9, -1e20, -1e30, mask
+        change("five needed labels at -65504 to -3.4e+38", np.s_[:, :, 1:6], masks)
         change("20 frames of -1e9", np.s_[:, -20:], -1e9)
         for factor in (1e4, 1e30):
             change(f"logits times {factor:g}", ..., plain.logits * factor)
         plain = cases["float64, plain"] = replace(plain, logits=plain.logits.astype("f8"))
-        plain.targets = plain.targets.copy()
-        plain.targets[:, :5] = range(1, 6)
         masks = -1e9, -1e30, -1e100, -1e200, np.finfo(np.float64).min
         change("float64, five needed labels at -1e+09 to -1.8e+308", np.s_[:, :, 1:6], masks)
         return cases

@@ -26,6 +26,10 @@ TARGETS, LENGTHS = [[1, 2, 2], [4]], [6, 4]
 TOO_LONG = [[1, 1, 1, 1], [4]]
 
 
+def padded(targets):
+    return xb.pad(targets, value=-1)[0]
+
+
 def expected(logits, targets=TARGETS, lengths=LENGTHS, blank=0):
     losses, gradient = np.zeros(len(logits)), np.zeros(logits.shape)
     for b, frames in enumerate(lengths):
@@ -237,21 +241,26 @@ def test_a_second_derivative_is_an_error(backend, logits):
         backward(backend, gradient)
 
 
-def test_a_gradient_is_made_only_when_wanted_and_is_not_kept(backend, logits, monkeypatch):
-    made, allocate = [], cpu._new_gradient
+@pytest.mark.parametrize(
+    ("form", "module", "name"), [(list, cpu, "_new_gradient"), (padded, np, "empty_like")]
+)
+def test_a_gradient_is_made_only_when_wanted_and_is_not_kept(
+    backend, logits, monkeypatch, form, module, name
+):
+    made, allocate, targets = [], getattr(module, name), form(TARGETS)
 
-    def watched(like):
-        gradient = allocate(like)
+    def watched(like, **options):
+        gradient = allocate(like, **options)
         made.append(weakref.ref(gradient))
         return gradient
 
-    monkeypatch.setattr(cpu, "_new_gradient", watched)
+    monkeypatch.setattr(module, name, watched)
     framework = __import__("chainer" if backend == "chainer" else "torch")
     leaf = variable(backend, logits)
     with framework.no_backprop_mode() if backend == "chainer" else framework.no_grad():
-        unused = xb.ctc_loss(leaf, TARGETS)
+        unused = xb.ctc_loss(leaf, targets)
     assert not made
-    loss = xb.ctc_loss(leaf, TARGETS)
+    loss = xb.ctc_loss(leaf, targets)
     backward(backend, loss)
     leaf.grad = None
     gc.collect(0)

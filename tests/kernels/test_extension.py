@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xbackend as xb
-from xbackend._core.protocols.ctc import Threads
-from xbackend._ctc import arguments
+from xbackend._core.protocols.ctc import LossArguments, Threads
+from xbackend._ctc import arguments, forward_backward
 from xbackend._kernels.loss import cpu
 from xbackend._native.extension import native
 
@@ -150,6 +150,48 @@ def test_the_native_shortcut_reads_arguments_as_python_does(given_arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arguments, "native", None)
         assert outcome() == with_shortcut
+
+
+def passes(logits, call):
+    """The loss and the gradients of three backward passes, with the kind of kernel that ran."""
+    try:
+        loss, kernel = forward_backward.of_bare_array(logits, call, True)
+    except xb.XBackendError as error:
+        return str(error), None
+    results = [loss, *(kernel.backward(logits, incoming) for incoming in (1.0, 1.0, 0.3))]
+    scaled_first = forward_backward.of_bare_array(logits, call, True)[1].backward(logits, 0.3)
+    return [(each.dtype, each.tobytes()) for each in (*results, scaled_first)], type(kernel)
+
+
+def without_the_plain_loss(logits, call):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forward_backward, "_PLAIN_OPTIONS", ())
+        return passes(logits, call)
+
+
+@examples(200)
+@given(nearly_valid_arguments(), st.sampled_from([0, 0, 0, 4, -1, 5, 2**70]))
+def test_the_plain_loss_takes_only_what_the_general_way_takes(given_arguments, blank):
+    call = LossArguments(*given_arguments, blank, "BTV", "batch_mean", "raise", -1)
+    logits = random_logits(2, 6, 5)
+    assert passes(logits, call)[0] == without_the_plain_loss(logits, call)[0]
+
+
+@pytest.mark.parametrize("mask", [-1.0, -1e9, -3e38, -np.inf, np.nan])
+@pytest.mark.parametrize(
+    ("layout", "reduction", "dtype", "normalize"),
+    [("BTV", "batch_mean", "f4", True), ("TBV", "sum", "f4", False), ("TBV", "sum", "f8", True)],
+)
+def test_the_plain_loss_equals_the_general_way_to_the_bit(
+    layout, reduction, dtype, normalize, mask
+):
+    logits = random_logits(7, 7, 9, dtype=dtype)
+    logits[..., 1] = mask
+    given_arguments = random_targets(7, 3, 9), [7, 5, 6, 7, 5, 7, 7], None
+    call = LossArguments(*given_arguments, 0, layout, reduction, "zero", -1, normalize)
+    results, kind = passes(logits, call)
+    assert kind is forward_backward.PlainLoss
+    assert without_the_plain_loss(logits, call) == (results, forward_backward.HostLoss)
 
 
 def test_concurrent_callers_get_their_own_results():

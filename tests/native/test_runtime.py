@@ -1,5 +1,6 @@
 """Threads, forks, memory and the fallback, each in a process of its own."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -95,11 +96,13 @@ def test_the_very_first_call_can_be_a_compiled_one():
     )
 
 
-def test_the_kernel_releases_the_gil():
+@pytest.mark.parametrize(("reduction", "caller"), [("sum", "attempt"), ("none", "run_native")])
+def test_the_kernel_releases_the_gil(reduction, caller):
     arguments = random_logits(1, 8000, 8), random_targets(1, 3000, 8)
-    xb.ctc_loss(*arguments)
+    loss = functools.partial(xb.ctc_loss, *arguments, reduction=reduction)
+    loss()
     seen = []
-    worker = threading.Thread(target=lambda: seen.append(xb.ctc_loss(*arguments)))
+    worker = threading.Thread(target=lambda: seen.append(loss()))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)  # so that the worker gives up the GIL only of its own accord
     try:
@@ -109,7 +112,7 @@ def test_the_kernel_releases_the_gil():
     finally:
         sys.setswitchinterval(interval)
         worker.join()
-    assert (stopped_in, len(seen)) == ("run_native", 1)
+    assert (stopped_in, len(seen)) == (caller, 1)
 
 
 @linux_only
@@ -170,7 +173,7 @@ def test_a_gradient_that_cannot_fit_is_refused(backend):
 def test_a_large_gradient_s_memory_is_reused_only_once_it_is_dropped(backend, monkeypatch):
     arguments = random_logits(2, 30, 9), [[1], [2]], [30, 4]
     expected = run_backend(backend, *arguments)[1]
-    monkeypatch.setattr(memory, "_RECYCLED_BYTES", 2000)
+    monkeypatch.setattr(memory, "RECYCLED_BYTES", 2000)
     monkeypatch.setattr(memory, "_spare", [])
     held = run_backend(backend, *arguments)[1][1]
     dropped = run_backend(backend, arguments[0] + np.nan, [[1], [2]])[1].ctypes.data

@@ -142,7 +142,7 @@ def batch_major(array: Array, layout: str) -> Array:
 
 def read_integers(name: str, given: Any) -> HostArray:
     try:
-        (array,) = _on_host([given])
+        (array,) = on_host([given])
         if not isinstance(array, np.ndarray):
             plain = type(given) is list and set(map(type, given)) == {int}
             array = np.asarray(given) if plain else host_array(given)
@@ -276,7 +276,7 @@ def fetch_bare_arrays(objects: list[Any]) -> list[Any]:
     return [each.get() if cupy_arrays.is_cupy_array(each) else each for each in objects]
 
 
-def _on_host(objects: list[Any]) -> list[Any]:
+def on_host(objects: list[Any]) -> list[Any]:
     """Arrays of any framework become NumPy arrays, and anything else stays as it is."""
     for index in range(len(objects)):
         kind = type(objects[index])
@@ -305,17 +305,13 @@ def read_problem(
     if type(ignore_id) is not int or ignore_id != -1:  # a default needs no check
         ignore_id = whole_number("ignore_id", ignore_id)
     if is_list_of_rows(targets):
-        *targets, input_lengths, target_lengths = _on_host(
-            [*targets, input_lengths, target_lengths]
-        )
+        *targets, input_lengths, target_lengths = on_host([*targets, input_lengths, target_lengths])
     else:
-        given = _on_host([targets, input_lengths, target_lengths])
+        given = on_host([targets, input_lengths, target_lengths])
         batch = shape.batch
         sizes = batch, shape.frames, shape.classes, blank, ignore_id
         if native and (packed := native.plain_problem(*sizes, *given)):
-            numbers = np.frombuffer(packed, np.int32)
-            parts = numbers[:batch], numbers[batch : 2 * batch], numbers[2 * batch :]
-            return Problem(*parts, blank), []
+            return Problem.unpacked(packed, batch, blank), []
         targets, input_lengths, target_lengths = given
     labels, counts = _read_targets(shape, targets, target_lengths, ignore_id)
     frame_counts, label_counts = shape.read_frame_counts(input_lengths), counts.astype(np.int32)

@@ -7,22 +7,17 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from xbackend._core import cupy_arrays
 from xbackend._core.arguments import check_choice
-from xbackend._core.protocols import Array, HostArray
-from xbackend._core.protocols.ctc import DeviceMemory, LossArguments, Threads
+from xbackend._core.protocols import Array
+from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc import arguments, feasibility
-from xbackend._ctc.arguments import Layout, Logits, batch_major
-from xbackend._kernels.loss import cpu, cuda, device
-from xbackend._kernels.problem import Problem, widened
-from xbackend._native.cuda.cupy_memory import CupyMemory
-from xbackend._native.cuda.module import Module
+from xbackend._ctc.arguments import Layout, Logits
+from xbackend._kernels.problem import Problem
 from xbackend.errors import ArgumentError, KernelError
 
 Reduction = Literal["none", "sum", "batch_mean", "token_mean"]
 Infeasible = Literal["zero", "inf", "raise"]
-_REDUCTIONS, _POLICIES = get_args(Reduction), get_args(Infeasible)
-_LARGEST_FLOAT32 = 3.4e38
+_REDUCTIONS, POLICIES = get_args(Reduction), get_args(Infeasible)
 
 
 def ctc_loss(
@@ -122,7 +117,7 @@ def _check_options(reduction: object, policy: object, normalize: object) -> None
             "'token_mean' (the sum over the number of labels), 'sum' or 'none'."
         )
     check_choice("reduction", reduction, _REDUCTIONS)
-    check_choice("infeasible", policy, _POLICIES)
+    check_choice("infeasible", policy, POLICIES)
     if not isinstance(normalize, (bool, np.bool_)):
         raise ArgumentError(f"normalize is {normalize!r}. Pass True or False.")
 
@@ -148,17 +143,24 @@ class Objective:
         reduction, policy, normalize = call.reduction, call.infeasible, call.normalize
         # The usual options are valid at a glance, which is much quicker than the full check.
         usual = type(reduction) is type(policy) is str and type(normalize) is bool
-        if not (usual and reduction in _REDUCTIONS and policy in _POLICIES):
+        if not (usual and reduction in _REDUCTIONS and policy in POLICIES):
             _check_options(reduction, policy, normalize)
-            normalize = bool(normalize)
         shape = arguments.Shape.of(logits_shape, call.layout)
         problem, too_long = arguments.read_problem(
             shape, call.targets, call.input_lengths, call.target_lengths, call.blank, call.ignore_id
         )
-        problem.normalize, problem.posteriors = normalize, call.posteriors
+        return cls.checked(problem, too_long, call)
+
+    @classmethod
+    def checked(
+        cls, problem: Problem, too_long: list[feasibility.InfeasibleTarget], call: LossArguments
+    ) -> "Objective":
+        """From what `read_problem` has made of a call whose options are valid."""
+        reduction, policy = call.reduction, call.infeasible
+        problem.normalize, problem.posteriors = bool(call.normalize), call.posteriors
         divisor = 1
         if reduction == "batch_mean":
-            divisor = shape.batch
+            divisor = len(problem.frame_counts)
         elif reduction == "token_mean":
             divisor = len(problem.labels)
         infinite = []
@@ -182,107 +184,3 @@ class Objective:
         if not self.weight:  # nothing to divide by gives 0, where inf * 0 would be NaN
             losses = losses.clip(0, 1)
         return losses.sum() * self.weight if self.reduces else losses
-
-
-class HostLoss:
-    """The loss of logits on the CPU.
-
-    The gradient is made together with the loss, while each utterance is in the cache, for an
-    incoming gradient of 1. Any other costs one more pass over it.
-    """
-
-    __slots__ = ("_gradient", "_losses", "_objective", "_threads")
-
-    def __init__(self, objective: Objective, threads: Threads | None = None) -> None:
-        self._objective, self._threads = objective, threads
-
-    def forward(self, logits: HostArray, want_gradient: bool) -> HostArray:
-        objective, scores = self._objective, widened(logits)
-        self._losses, self._gradient = cpu.loss_and_gradient(
-            batch_major(scores, objective.layout),
-            objective.problem,
-            objective.weight if want_gradient else None,
-            self._threads,
-        )
-        total = sum(self._losses.tolist())  # the usual case needs none of NumPy's slower calls
-        if objective.reduces and abs(total) < _LARGEST_FLOAT32 and not objective.infinite:
-            return np.array(total * objective.weight, scores.dtype)
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.array(objective.reduce(self._losses), scores.dtype)
-
-    @property
-    def needs_logits(self) -> bool:
-        """Whether `backward` must compute again: autograd took the first gradient for its own."""
-        return self._gradient is None
-
-    def backward(self, logits: Array, incoming: Array | float) -> HostArray:
-        if self._gradient is None:
-            self.forward(logits, True)
-        gradient, self._gradient = self._gradient, None
-        assert gradient is not None
-        problem = self._objective.problem
-        is_one = (isinstance(incoming, float) or not incoming.ndim) and float(incoming) == 1
-        if not problem.posteriors and not is_one:
-            cpu.rescale(gradient, problem, self._losses, incoming, self._threads)
-        return batch_major(gradient, self._objective.layout)
-
-
-class GpuLoss:
-    """The loss by the CUDA kernel."""
-
-    def __init__(self, objective: Objective, module: Module, memory: DeviceMemory) -> None:
-        self._objective = objective
-        self._kernel = cuda.CudaLoss(module, memory, objective.problem, objective.layout == "TBV")
-
-    def forward(self, logits: Array, want_gradient: bool) -> Array:
-        objective = self._objective
-        plain = objective.divisor and len(objective.problem.frame_counts) and not objective.infinite
-        if objective.reduces and plain:
-            return self._kernel.forward(logits, want_gradient, objective.divisor)
-        return objective.reduce(self._kernel.forward(logits, want_gradient))
-
-    def backward(self, logits: Array, incoming: Array) -> Array:
-        return self._kernel.backward(logits, incoming, self._objective.divisor)
-
-
-class CopiedLoss:
-    """The loss on a device that has no kernel: the logits go to the CPU, and the results back."""
-
-    def __init__(self, objective: Objective, memory: DeviceMemory) -> None:
-        self._kernel, self._memory = HostLoss(objective), memory
-
-    def forward(self, logits: Array, want_gradient: bool) -> Array:
-        self._logits = self._memory.to_host(logits)
-        loss = self._kernel.forward(self._logits, want_gradient)
-        return self._memory.from_host(loss, loss.dtype.name)
-
-    def backward(self, logits: Array, incoming: Array) -> Array:
-        gradient = self._kernel.backward(self._logits, self._memory.to_host(incoming))
-        return self._memory.from_host(gradient, self._memory.dtype(logits))
-
-
-Kernel = HostLoss | GpuLoss | CopiedLoss
-
-
-def for_device(objective: Objective, memory: DeviceMemory, logits: Array) -> Kernel:
-    """For logits that are not on the CPU."""
-    module = device.module_for(memory, memory.dtype(logits))
-    return GpuLoss(objective, module, memory) if module else CopiedLoss(objective, memory)
-
-
-def for_bare_array(objective: Objective, logits: Array) -> Kernel:
-    """For a NumPy array, or a CuPy array whose GPU is the current one."""
-    if isinstance(logits, np.ndarray):
-        return HostLoss(objective)
-    return for_device(objective, CupyMemory(logits), logits)
-
-
-def posteriors_of_bare_array(logits: Array, call: LossArguments) -> Array:
-    """`Ctc.posteriors` for a NumPy or CuPy array."""
-    arguments.check_dtype(logits.dtype)
-    objective = Objective.of(logits.shape, call)
-    with cupy_arrays.on_device_of(logits):
-        kernel = for_bare_array(objective, logits)
-        # The loss stands in for the incoming gradient, which posteriors do not use.
-        found = kernel.backward(logits, kernel.forward(logits, True))
-        return found.astype(logits.dtype, copy=False)

@@ -30,6 +30,12 @@ class Problem:
     normalize: bool = True  # whether the scores go through a softmax
     posteriors: bool = False  # whether the posteriors take the gradient's place
 
+    @classmethod
+    def unpacked(cls, packed: bytearray, batch: int, blank: int) -> "Problem":
+        """From the extension's form: the three arrays end to end."""
+        numbers = np.frombuffer(packed, np.int32)
+        return cls(numbers[:batch], numbers[batch : 2 * batch], numbers[2 * batch :], blank)
+
     def targets(self) -> list[Int32Array]:
         ends = np.cumsum(self.label_counts).tolist()
         return [self.labels[start:end] for start, end in zip([0, *ends], ends, strict=False)]

@@ -19,7 +19,7 @@ UNCHECKED_BYTES = 256 << 20  # below this, asking the system costs more than it 
 
 # malloc returns a block this large to the system, and clearing new pages for the next gradient
 # takes half as long as computing it. So the last such block is kept.
-_RECYCLED_BYTES = 32 << 20
+RECYCLED_BYTES = 32 << 20
 _spare: list[mmap.mmap] = []
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -83,7 +83,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     """An array with arbitrary contents, which may change until they are written."""
     count = math.prod(shape)
     needed = count * dtype.itemsize
-    if needed < _RECYCLED_BYTES:
+    if needed < RECYCLED_BYTES:
         return np.empty(shape, dtype)
     block = _take_spare(needed)
     if block is None:

@@ -9,26 +9,22 @@ from xbackend._core.devices import Device
 from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc import arguments, decoding
-from xbackend._ctc.loss import (
-    Kernel,
-    Objective,
-    for_bare_array,
-    posteriors_of_bare_array,
-    second_derivative_error,
-)
+from xbackend._ctc.forward_backward import Kernel, of_bare_array, posteriors_of_bare_array
+from xbackend._ctc.loss import second_derivative_error
 from xbackend._native.extension import default_threads
 
 threads = default_threads
 
 
 class CtcLoss(chainer.FunctionNode):
-    def __init__(self, objective: Objective, want_gradient: bool) -> None:
-        self.objective, self.want_gradient = objective, want_gradient
+    """Ties a loss that has been computed to the graph."""
+
+    def __init__(self, value: Array, kernel: Kernel) -> None:
+        self.value, self.kernel = value, kernel
 
     def forward(self, inputs: tuple[Array]) -> tuple[Array]:
         self.retain_inputs((0,))
-        self.kernel = for_bare_array(self.objective, inputs[0])
-        return (self.kernel.forward(inputs[0], self.want_gradient),)
+        return (self.value,)
 
     def _check_data_type_forward(self, inputs: tuple[Array]) -> None:
         """`loss` has checked them, and Chainer would describe their types for no one to read."""
@@ -71,11 +67,8 @@ def _data(logits: chainer.Variable) -> Array:
 
 
 def loss(logits: chainer.Variable, call: LossArguments) -> chainer.Variable:
-    values = _data(logits)
-    arguments.check_dtype(values.dtype)
-    objective = Objective.of(values.shape, call)
     want_gradient = logits.requires_grad and chainer.config.enable_backprop
-    return CtcLoss(objective, want_gradient).apply((logits,))[0]
+    return CtcLoss(*of_bare_array(_data(logits), call, want_gradient)).apply((logits,))[0]
 
 
 def posteriors(logits: chainer.Variable, call: LossArguments) -> chainer.Variable:

@@ -8,7 +8,7 @@ from xbackend._core import cupy_arrays
 from xbackend._core.protocols import Array
 from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc import arguments, decoding
-from xbackend._ctc.loss import Objective, for_bare_array, posteriors_of_bare_array
+from xbackend._ctc.forward_backward import of_bare_array, posteriors_of_bare_array
 from xbackend._native.extension import default_threads
 
 fetch = arguments.fetch_bare_arrays
@@ -24,7 +24,4 @@ def takes(kind: type) -> bool:
 
 
 def loss(logits: Array, call: LossArguments) -> Array:
-    arguments.check_dtype(logits.dtype)
-    objective = Objective.of(logits.shape, call)
-    with cupy_arrays.on_device_of(logits):
-        return for_bare_array(objective, logits).forward(logits, False)
+    return of_bare_array(logits, call, False)[0]

@@ -11,7 +11,6 @@ from xbackend._core.devices import CPU, Device
 from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc import arguments, decoding
-from xbackend._ctc.loss import Objective
 
 _HALF = (torch.float16, torch.bfloat16)
 _INDICES = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
@@ -66,19 +65,18 @@ def loss(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:
     logits, traced = _prepared(logits)
     if traced:
         return ctc_compiled.run(logits, call)[0]
-    objective = Objective.of(logits.shape, call)
     differentiable = logits.requires_grad and torch.is_grad_enabled()
     # The function refuses a forward-mode tangent, which would otherwise be dropped in silence.
     if differentiable or unpack_dual(logits).tangent is not None:
-        return ctc_autograd.with_autograd(logits, objective)
-    return ctc_autograd.forward(logits, objective, False)[0]
+        return ctc_autograd.with_autograd(logits, call)
+    return ctc_autograd.forward(logits, call, False)[0]
 
 
 def posteriors(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:
     scores, traced = _prepared(logits.detach())
     if traced:
         return ctc_compiled.run(scores, call)[1].to(logits.dtype)
-    value, kernel = ctc_autograd.forward(scores, Objective.of(logits.shape, call), True)
+    value, kernel = ctc_autograd.forward(scores, call, True)
     return ctc_autograd.backward(kernel, scores, value).to(logits.dtype)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from xbackend._backends.torch_backend import ctc_log_softmax, gpu
-from xbackend._core.protocols.ctc import Threads
-from xbackend._ctc.loss import HostLoss, Kernel, Objective, for_device, second_derivative_error
+from xbackend._core.protocols.ctc import LossArguments, Threads
+from xbackend._ctc.forward_backward import Kernel, for_device, on_host
+from xbackend._ctc.loss import Objective, second_derivative_error
 
 _threads = functools.cache(Threads)
 
@@ -17,28 +18,29 @@ def threads() -> Threads:
 
 
 def forward(
-    logits: torch.Tensor, objective: Objective, want_gradient: bool
+    logits: torch.Tensor, call: LossArguments, want_gradient: bool
 ) -> tuple[torch.Tensor, Kernel]:
     """The loss, and the kernel that `backward` takes. On the CPU, logits are not half precision."""
     if logits.is_cpu:
-        host = HostLoss(objective, threads())
-        return torch.from_numpy(host.forward(logits.numpy(force=True), want_gradient)), host
-    device = for_device(objective, gpu.memory(logits), logits)
+        value, host = on_host(logits.numpy(force=True), call, want_gradient, threads())
+        return torch.from_numpy(value), host
+    device = for_device(Objective.of(logits.shape, call), gpu.memory(logits), logits)
     return device.forward(logits, want_gradient), device
 
 
 def backward(kernel: Kernel, logits: torch.Tensor, incoming: torch.Tensor) -> torch.Tensor:
-    if isinstance(kernel, HostLoss):
+    if logits.is_cpu:
         scale = incoming.numpy(force=True) if incoming.ndim else incoming.item()
-        again = logits.numpy(force=True) if kernel.needs_logits else None
-        return torch.from_numpy(kernel.backward(again, scale))
+        return torch.from_numpy(kernel.backward(logits, scale))
     return kernel.backward(logits, incoming)
 
 
 class CtcLoss(torch.autograd.Function):
+    """Ties a loss that has been computed to the graph."""
+
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, objective: Objective) -> torch.Tensor:
-        value, ctx.kernel = forward(logits, objective, True)
+    def forward(ctx: Any, logits: torch.Tensor, computed: tuple[torch.Tensor, Kernel]) -> Any:
+        value, ctx.kernel = computed
         ctx.save_for_backward(logits)
         return value
 
@@ -53,10 +55,12 @@ _apply = super(torch.autograd.Function, CtcLoss).apply
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
 
-def with_autograd(logits: torch.Tensor, objective: Objective) -> torch.Tensor:
-    if not objective.problem.normalize:
+def with_autograd(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:
+    logits = _unwrap_if_dead(logits)
+    computed = forward(logits, call, True)
+    if not call.normalize:
         ctc_log_softmax.correct_rounding(logits)
-    return _apply(_unwrap_if_dead(logits), objective)
+    return _apply(logits, computed)
 
 
 class CtcGradient(torch.autograd.Function):

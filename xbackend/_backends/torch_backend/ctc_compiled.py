@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_map
 from xbackend._backends.torch_backend import ctc_autograd
 from xbackend._core.protocols.ctc import LossArguments
 from xbackend._ctc.arguments import is_list_of_rows
-from xbackend._ctc.loss import Objective
 
 # The targets are read on the host, which a CUDA graph cannot replay.
 _UNSAFE = getattr(torch.Tag, "cudagraph_unsafe", None)
@@ -32,7 +31,7 @@ def _unpack(targets: Sequence[torch.Tensor], rows: bool, *rest: Any) -> tuple[Lo
 def _run(logits: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The loss, and its gradient for an incoming gradient of 1 (or the posteriors)."""
     call, want_gradient = _unpack(*rest)
-    value, kernel = ctc_autograd.forward(logits, Objective.of(logits.shape, call), want_gradient)
+    value, kernel = ctc_autograd.forward(logits, call, want_gradient)
     if not want_gradient:
         return value, logits.new_empty(0)
     return value, ctc_autograd.backward(kernel, logits, torch.ones_like(value)).contiguous()

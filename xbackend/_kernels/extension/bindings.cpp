@@ -52,6 +52,11 @@ const InstructionSet& instruction_set(const char* build) {
 }
 
 Batch read_frames(const Settings& settings, const Array& logits, PyObject* frame_counts) {
+  const Array counts(frame_counts, "frame_counts", 'i', 1);
+  return frames_of(settings, logits, counts.input<int32_t>({logits.size(0)}));
+}
+
+Batch frames_of(const Settings& settings, const Array& logits, const int32_t* frame_counts) {
   const InstructionSet& kernels = instruction_set(settings.build);
   require(settings.threads >= 1 && settings.memory_limit >= 0,
           "threads or the limit is out of range");
@@ -65,13 +70,11 @@ Batch read_frames(const Settings& settings, const Array& logits, PyObject* frame
                  bytes,
                  {settings.threads, bool(settings.shares_openmp)},
                  size_t(settings.memory_limit)};
-  const Array counts(frame_counts, "frame_counts", 'i', 1);
-  const int32_t* const lengths = counts.input<int32_t>({count});
   for (ptrdiff_t b = 0; b < count; ++b) {
     Utterance& utterance = batch.utterances[b];
     utterance.logits = logits.bytes() + b * logits.stride(0);
     utterance.logits_stride = logits.stride(1);
-    utterance.frames = lengths[b];
+    utterance.frames = frame_counts[b];
     utterance.padded_frames = int(frames);
     utterance.classes = int(classes);
     require(utterance.frames >= 0 && utterance.frames <= frames, "a frame count is out of range");

@@ -27,6 +27,7 @@ struct Settings {
 
 // Utterances with their frames, and as yet no labels.
 Batch read_frames(const Settings& settings, const Array& logits, PyObject* frame_counts);
+Batch frames_of(const Settings& settings, const Array& logits, const int32_t* frame_counts);
 
 // Returns the copy that the utterances point to: once the GIL is released, the array could change.
 std::vector<int32_t> read_labels(Batch& batch, PyObject* labels, PyObject* label_counts, int blank);

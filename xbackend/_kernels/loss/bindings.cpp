@@ -1,6 +1,8 @@
 // The loss's Python functions.
 #include "_kernels/extension/bindings.h"
 
+#include <functional>
+#include <numeric>
 #include <optional>
 
 #include "_kernels/extension/plain_problem.h"
@@ -17,11 +19,13 @@ void attach_gradient(Batch& batch, const Array& gradient, const Array& logits) {
   }
 }
 
-PyObject* loss(PyObject* arguments) {
-  PyObject* output;
+// The last arguments of `loss`, which it calls with the batch.
+struct Request {
+  PyObject* output;  // the gradient's array, or None
   double weight;
   int normalize, posteriors;
-  const auto compute = [&](Batch& batch, const Array& logits, double* losses) {
+
+  void operator()(Batch& batch, const Array& logits, double* losses) const {
     std::optional<Array> gradient;
     if (output != Py_None) gradient.emplace(output, "gradient", 'f', 3);
     if (gradient) attach_gradient(batch, *gradient, logits);
@@ -32,8 +36,59 @@ PyObject* loss(PyObject* arguments) {
     }
     const WithoutGil released;
     compute_losses(batch, losses);
-  };
-  return run_on_batch(arguments, "Odpp", compute, &output, &weight, &normalize, &posteriors);
+  }
+};
+
+PyObject* loss(PyObject* arguments) {
+  Request request;
+  return run_on_batch(arguments, "Odpp", std::cref(request), &request.output, &request.weight,
+                      &request.normalize, &request.posteriors);
+}
+
+template <class T>
+PyObject* bytes_of(const std::vector<T>& numbers) {
+  return PyByteArray_FromStringAndSize(reinterpret_cast<const char*>(numbers.data()),
+                                       numbers.size() * sizeof(T));
+}
+
+// `plain_problem` and `loss` in one. It returns the weighted sum of the losses, rounded to the
+// logits' dtype, and the bytes of the problem and of the losses. For anything unusual it gives None.
+PyObject* plain_loss(PyObject* arguments) {
+  Settings settings;
+  Dimensions sizes;
+  Request request = {};
+  PyObject *logits_object, *targets, *input_lengths, *target_lengths;
+  if (!PyArg_ParseTuple(arguments, "s(ip)nOOOOnLOdp", &settings.build, &settings.threads,
+                        &settings.shares_openmp, &settings.memory_limit, &logits_object, &targets,
+                        &input_lengths, &target_lengths, &sizes.blank, &sizes.ignore_id,
+                        &request.output, &request.weight, &request.normalize)) {
+    if (!PyErr_ExceptionMatches(PyExc_OverflowError)) return nullptr;
+    PyErr_Clear();
+    return Py_BuildValue("");
+  }
+  try {
+    const Array logits(logits_object, "logits", 'f', 3);
+    const ptrdiff_t count = sizes.batch = logits.size(0);
+    sizes.frames = logits.size(1);
+    sizes.classes = logits.size(2);
+    require(sizes.blank >= 0 && sizes.blank < sizes.classes, "unusual blank");
+    const auto packed = read_plain_problem(sizes, targets, input_lengths, target_lengths);
+    Batch batch = frames_of(settings, logits, packed.data());
+    const int32_t *label_count = packed.data() + count, *labels = label_count + count;
+    for (Utterance& utterance : batch.utterances) {
+      utterance.blank = int(sizes.blank);
+      utterance.labels = labels;
+      labels += utterance.label_count = *label_count++;
+    }
+    std::vector<double> losses(count);
+    request(batch, logits, losses.data());
+    const double total = std::accumulate(losses.begin(), losses.end(), 0.0) * request.weight;
+    return Py_BuildValue("dNN", batch.number_bytes == 4 ? double(float(total)) : total,
+                         bytes_of(packed), bytes_of(losses));
+  } catch (const BadArgument&) {
+  } catch (const NeedsMemory&) {
+  }
+  return Py_BuildValue("");
 }
 
 PyObject* scale(PyObject* arguments) {
@@ -64,9 +119,7 @@ PyObject* plain_problem(PyObject* arguments) {
     return nullptr;
   }
   try {
-    const auto packed = read_plain_problem(sizes, targets, input_lengths, target_lengths);
-    return PyByteArray_FromStringAndSize(reinterpret_cast<const char*>(packed.data()),
-                                         packed.size() * sizeof(int32_t));
+    return bytes_of(read_plain_problem(sizes, targets, input_lengths, target_lengths));
   } catch (const BadArgument&) {
     return Py_BuildValue("");
   }
@@ -79,6 +132,7 @@ PyMethodDef loss_methods[] = {
     {"scale", raising<scale>, METH_VARARGS, "Multiply each utterance's real frames by its factor."},
     {"plain_problem", raising<plain_problem>, METH_VARARGS,
      "Pack the usual arguments, or give None."},
+    {"plain_loss", raising<plain_loss>, METH_VARARGS, "The loss of the usual arguments, or None."},
     {}};
 
 }  // namespace xb
