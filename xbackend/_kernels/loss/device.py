@@ -81,15 +81,16 @@ def _find_path(memory: DeviceMemory, dtype: str) -> GpuPath:
     build = compiler.build()
     if build is None or build.failure:
         lack = f"NVRTC is missing: {build.failure}" if build else "cuda-bindings is not installed"
-        return GpuPath(None, f"{lack}. {compiler.INSTALL}")
+        return GpuPath(None, f"{lack.rstrip('.')}. {compiler.INSTALL}")
     try:
         module = cuda.load(memory.device.index or 0, dtype)
         _check_against_cpu(module, memory, dtype)
     except (MemoryError, memory.out_of_memory):
         raise  # says nothing about the kernel, so the next call tries again
     except Exception as error:
-        detail = error if isinstance(error, KernelError) else f"{type(error).__name__}: {error}."
-        return GpuPath(None, f"The CUDA kernel failed its check. {detail}", faulty=True)
+        kind = "" if isinstance(error, KernelError) else f"{type(error).__name__}: "
+        detail = f"{kind}{error}".rstrip(".")
+        return GpuPath(None, f"The CUDA kernel failed its check. {detail}.", faulty=True)
     return GpuPath(module)
 
 
