@@ -5,6 +5,7 @@ imports frameworks inside its body. `--backends` says what the environment must 
 """
 
 import contextlib
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -46,6 +47,7 @@ def pytest_collection_modifyitems(config, items):
         (others if needs & lacking else runnable).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = runnable
+    gc.freeze()  # The frameworks are imported by now, and hold no garbage worth the search.
 
 
 @pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in MODULES])

@@ -1,7 +1,6 @@
 """A script whose last rank misbehaves as told: misbehaving.py FOLDER BACKEND DEVICES HOW."""
 
 import fcntl
-import gc
 import json
 import multiprocessing
 import os
@@ -15,18 +14,6 @@ from builders import toys
 import xbackend as xb
 
 DATA = toys.examples(8)
-
-# Most of a rank's time goes on importing its framework, and a fifth of that on searching it for
-# garbage. So collection waits for `finish_importing`.
-gc.disable()
-
-
-def finish_importing(world):
-    if world.backend == "pytorch":
-        import torch._dynamo  # noqa: F401 - any optimizer imports it
-    if not gc.isenabled():
-        gc.freeze()
-        gc.enable()
 
 
 def misbehave(world, how):
@@ -72,7 +59,6 @@ def prepare(world, how):
 
 
 def main(world, folder, how):
-    finish_importing(world)
     (folder / f"interface{world.rank}").write_text(os.environ.get("GLOO_SOCKET_IFNAME", ""))
     updater = toys.updater(world)
     last = world.rank == world.size - 1

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 from builders import toys
-from misbehaving import finish_importing
 
 import xbackend as xb
 from xbackend._distributed.world import communicator_of
@@ -29,7 +28,6 @@ def announce(world, folder):
 
 
 def waits_for_a_file(world, folder):
-    finish_importing(world)
     updater = toys.updater(world)
     for _ in range(2):
         updater.update(toys.examples(8))
@@ -76,7 +74,6 @@ def runs_out_of_memory(world):
 
 
 def runs_out_of_memory_and_disk(world, folder):
-    finish_importing(world)
     return json.dumps({"memory": runs_out_of_memory(world), "disk": fills_the_disk(world)})
 
 
