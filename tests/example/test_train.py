@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import synthetic
 from corpus import Utterance, read_folders
+from processes import environment
 from recogniser import Alphabet, collate, collate_augmented, loss_fn, make_model, transcribe
 
 import xbackend as xb
@@ -24,7 +25,7 @@ def command(out, backend, devices, *flags):
 
 
 def train(*arguments):
-    done = subprocess.run(command(*arguments), capture_output=True, text=True)
+    done = subprocess.run(command(*arguments), capture_output=True, text=True, env=environment())
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -35,7 +36,9 @@ def history(out):
 
 def test_it_learns_the_synthetic_corpus_on_two_devices_across_a_sigterm(backend, tmp_path):
     arguments = tmp_path, backend, "cpu,cpu", "--epochs", "14", "--workers", "1"
-    with subprocess.Popen(command(*arguments), stdout=subprocess.PIPE, text=True) as first:
+    with subprocess.Popen(
+        command(*arguments), stdout=subprocess.PIPE, text=True, env=environment()
+    ) as first:
         while not (tmp_path / "log.jsonl").exists() and first.poll() is None:
             time.sleep(0.02)
         first.terminate()
