@@ -24,7 +24,7 @@ def free_port():
 
 def environment(**variables):
     """The environment of a child that can import the tests' helper modules."""
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
     return {**os.environ, "PYTHONPATH": path, **variables}
 
 

@@ -98,9 +98,9 @@ def test_a_hang_is_a_finding_and_leaves_no_process(plant, tmp_path):
 @pytest.mark.chainer
 def test_a_wrong_gradient_is_an_error(plant):
     plant("""
-        from xbackend._kernels.loss import cpu
-        right = cpu.loss_and_gradient
-        cpu.loss_and_gradient = lambda logits, problem, *rest: right(logits, problem, 1.001)
+        from xbackend._ctc.forward_backward import PlainLoss
+        right = PlainLoss.backward
+        PlainLoss.backward = lambda *arguments: 1.001 * right(*arguments)
     """)
     finding = trial("ctc", "trial", "chainer", "cpu")["trial"]
     assert finding.status == "error" and "wrong numbers" in finding.message
