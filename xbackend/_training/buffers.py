@@ -226,22 +226,29 @@ class Buffers:
 
         with multi_tensor.on(device):
             # Counts and sums travel as changes. A mean cannot, as it may start from infinity.
-            saved, bases, parts = self._snapshots[0].values, [], []
+            saved, parts = self._snapshots[0].values, []
+            bases = {k: packed(saved, group) for k, group in self._groups.items() if k != "mean"}
             for kind, group in self._groups.items():
-                base = 0 if kind == "mean" else packed(saved, group)
                 factors = dict.fromkeys(fractions, 1.0) if kind == "sum" else fractions
-                changes = [(packed(live[at], group) - base) * f for at, f in factors.items() if f]
-                if not changes:
-                    changes = [packed(saved, group)]
-                    changes[0][...] = 0
-                bases.append(base)
-                parts.append(sum(changes[1:], changes[0]))
+                terms = []
+                for replica, factor in factors.items():
+                    if factor:
+                        now = packed(live[replica], group)
+                        terms.append((now - bases[kind] if kind in bases else now) * factor)
+                if not terms:
+                    terms = [packed(saved, group)]
+                    terms[0][...] = 0
+                parts.append(sum(terms[1:], terms[0]))
             total = communicator_of(self._world).sum(multi_tensor.pack(parts, device), _LABEL)
             combined: dict[str, Any] = {}
-            parts = multi_tensor.unpack(total, parts)
-            for (kind, group), base, part in zip(self._groups.items(), bases, parts, strict=True):
-                part = -((_ROUNDING - part) // 1) if kind == "rounded up" else part
-                values = multi_tensor.unpack(part + base, [live[0][name] for name in group])
+            end = 0
+            for (kind, group), own in zip(self._groups.items(), parts, strict=True):
+                part = total[end : (end := end + len(own))]
+                if kind == "rounded up":
+                    part = -((_ROUNDING - part) // 1)
+                if kind in bases:
+                    part = part + bases[kind]
+                values = multi_tensor.unpack(part, [live[0][name] for name in group])
                 combined.update(zip(group, values, strict=True))
             self._engine.write_buffers(0, combined)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 # Mapping these over the tensors is several times quicker than a comprehension.
 gradient_of, version_of = operator.attrgetter("grad"), operator.attrgetter("_version")
-_SMALL, _LARGE = 2**10, 2**18
+_SMALL, _LARGE = 2**12, 2**18
 _FEW = 4  # Up to this many numbers are quicker to read one by one than to stack.
 
 

@@ -51,13 +51,22 @@ def fetch(values: Sequence[Any]) -> list[list[float]]:
     return fetched
 
 
-def _are_vectors(values: Sequence[torch.Tensor]) -> bool:
-    """Most buffers are, and joining or splitting them then needs no reshaping of each."""
-    return set(map(_NDIM, values)) == {1}
+def _common_ndim(values: Sequence[torch.Tensor]) -> int | None:
+    """Most buffers are vectors or scalars, which are joined and split without reshaping each."""
+    ndims = set(map(_NDIM, values))
+    return ndims.pop() if len(ndims) == 1 else None
 
 
 def _joined(values: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat(values) if _are_vectors(values) else _flatten_dense_tensors(values)
+    if (ndim := _common_ndim(values)) == 0:
+        return torch.stack(values)
+    return torch.cat(values) if ndim == 1 else _flatten_dense_tensors(values)
+
+
+def _split(flat: torch.Tensor, like: list[torch.Tensor], sizes: list[int]) -> Sequence[Any]:
+    if (ndim := _common_ndim(like)) == 0:
+        return flat.unbind()
+    return flat.split_with_sizes(sizes) if ndim == 1 else _unflatten_dense_tensors(flat, like)
 
 
 def _packed(values: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -65,7 +74,9 @@ def _packed(values: Sequence[torch.Tensor]) -> torch.Tensor:
     with torch.no_grad():
         runs = [_joined(list(run)) for _, run in itertools.groupby(values, _DTYPE)]
         real = (torch.view_as_real(each).flatten() if each.is_complex() else each for each in runs)
-        return torch.cat([each.to(dtype) for each in real])
+        widened = [each.to(dtype) for each in real]
+        # Joining several values has made a new tensor already.
+        return widened[0] if len(runs) == 1 < len(values) else torch.cat(widened)
 
 
 def pack(values: Sequence[torch.Tensor], device: Device) -> torch.Tensor:
@@ -73,7 +84,8 @@ def pack(values: Sequence[torch.Tensor], device: Device) -> torch.Tensor:
 
 
 def unpack(vector: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    values, start = [], 0
+    values: list[torch.Tensor] = []
+    start = 0
     for dtype, run in itertools.groupby(like, _DTYPE):
         shapes = list(run)
         sizes = list(map(torch.Tensor.numel, shapes))
@@ -83,10 +95,7 @@ def unpack(vector: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Ten
             flat = torch.complex(flat[::2], flat[1::2])
         elif not dtype.is_floating_point:
             flat = flat.round()
-        if _are_vectors(shapes):
-            values += flat.to(dtype).split_with_sizes(sizes)
-        else:
-            values += _unflatten_dense_tensors(flat.to(dtype), shapes)
+        values += _split(flat.to(dtype), shapes, sizes)
     return values
 
 
