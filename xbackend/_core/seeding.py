@@ -37,12 +37,12 @@ def _spare_bits() -> Any:
 def reseed_host(value: int) -> None:
     """Give Python and NumPy unrelated streams from a derived seed. NumPy gets a generator of ours.
 
-    Both have a Mersenne Twister, and both would make the same state of a 64-bit seed. So Python's
-    quicker seeding serves for NumPy's state, and its own comes from another seed.
+    Both have a Mersenne Twister, and both make the same state of a 64-bit seed. So Python's quicker
+    seeding gives NumPy's state, and Python's own generator gets another seed.
     """
-    random.seed(value)
-    bits = _spare_bits()
-    bits.state = {"bit_generator": "MT19937", "state": {"key": random.getstate()[1], "pos": 624}}
+    bits, key = _spare_bits(), random.Random(value).getstate()[1]
+    with bits.lock:  # A prefetching thread may be drawing.
+        bits.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": 624}}
     _numpy_random.set_bit_generator(bits)  # This also drops a normal value that was drawn ahead.
     random.seed(value + 2**64)
 
