@@ -250,6 +250,33 @@ def test_sparse_gradients_checkpointing_and_wrappers(open_job, kind):
         toys.assert_same(state, expected, 1e-12)
 
 
+@pytest.mark.pytorch
+def test_the_norm_follows_a_model_that_changes_between_steps():
+    import torch
+
+    def loss_fn(model, share):
+        return sum(each.square().sum() for each in model.parameters()) / 2
+
+    def add_a_parameter():
+        model[0].extra = torch.nn.Parameter(torch.tensor(3.0))
+        updater.optimizer.add_param_group({"params": [model[0].extra]})
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    updater = xb.Updater(model, xb.make_optimizer(model, "sgd", lr=0.1), loss_fn)
+    for change in (
+        lambda: None,
+        lambda: setattr(model[1].weight, "data", torch.ones(3, 5)),
+        lambda: model[0].bias.requires_grad_(False),
+        lambda: model[0].bias.requires_grad_(True),
+        add_a_parameter,
+        model.double,
+    ):
+        change()
+        trained = [each.detach().flatten() for each in model.parameters() if each.requires_grad]
+        expected = torch.cat(trained).norm().item()
+        assert updater.update([0]).grad_norm == pytest.approx(expected, rel=1e-6)
+
+
 def fickle_graph(world, accum_grad, is_hidden=False):
     """A layer is skipped, or is reached and gets no gradient, as each example says."""
     import torch

@@ -12,10 +12,10 @@ from xbackend._ctc.arguments import batch_major
 from xbackend._ctc.loss import POLICIES, Objective
 from xbackend._kernels.loss import cpu, cuda, device
 from xbackend._kernels.problem import Problem, widened
-from xbackend._native import memory
 from xbackend._native.cuda.cupy_memory import CupyMemory
 from xbackend._native.cuda.module import Module
 from xbackend._native.extension import default_threads, kernel_name, native
+from xbackend._native.memory import RECYCLED_BYTES, UNCHECKED_BYTES
 
 _LARGEST_FLOAT32 = 3.4e38
 _PLAIN_OPTIONS = set(itertools.product(arguments.LAYOUTS, ("sum", "batch_mean"), POLICIES))
@@ -87,7 +87,7 @@ class PlainLoss:
             and type(normalize) is bool
             and (layout, reduction, policy) in _PLAIN_OPTIONS
             and logits.ndim == 3
-            and 0 < logits.nbytes < memory.RECYCLED_BYTES
+            and 0 < logits.nbytes < RECYCLED_BYTES
         )
         if not is_plain or (build := kernel_name()) == "numpy":
             return None
@@ -97,7 +97,7 @@ class PlainLoss:
         weight = 1.0 if reduction == "sum" else 1 / len(logits)
         inputs = logits, *arguments.on_host(given), blank, ignore_id
         results = native.plain_loss(
-            build, threads, memory.UNCHECKED_BYTES, *inputs, gradient, weight, normalize
+            build, threads, UNCHECKED_BYTES, *inputs, gradient, weight, normalize
         )
         if results is None:
             return None

@@ -52,7 +52,7 @@ PyObject* bytes_of(const std::vector<T>& numbers) {
 }
 
 // `plain_problem` and `loss` in one. It returns the weighted sum of the losses, rounded to the
-// logits' dtype, and the bytes of the problem and of the losses. For anything unusual it gives None.
+// logits' dtype, and the bytes of the problem and of the losses. Anything unusual gets None.
 PyObject* plain_loss(PyObject* arguments) {
   Settings settings;
   Dimensions sizes;
