@@ -11,6 +11,7 @@ from ctc.cases import (
     random_logits,
     random_targets,
     run_kernel,
+    short_utterances,
     spoken_logits,
     tiny_utterances,
     utterances,
@@ -63,6 +64,62 @@ def test_equals_the_textbook_recursion(build, case):
     assert_matches(result, forward_backward(*case))
     alone = cpu.loss_and_gradient(logits[None], problem_of([target], [len(logits)], blank), None)
     assert (alone[0][0], alone[1]) == (result[0], None)
+
+
+def posteriors_of(logits, target, blank):
+    problem = dataclasses.replace(problem_of([target], [len(logits)], blank), posteriors=True)
+    return cpu.loss_and_gradient(logits[None], problem)[1][0]
+
+
+@examples(150)
+@given(short_utterances())
+def test_a_short_utterance_equals_the_textbook_recursion(build, case):
+    logits, target, blank = case
+    loss, gradient = forward_backward(*case)
+    result, posteriors = run_kernel(*case), posteriors_of(*case)
+    assert result[0] == pytest.approx(loss, rel=1e-6, abs=1e-6)
+    np.testing.assert_allclose(result[1], gradient, rtol=0, atol=2e-6)
+    np.testing.assert_allclose(posteriors, np.exp(log_softmax(logits)) - gradient, atol=2e-6)
+    assert not np.signbit(posteriors).any()
+    alone = cpu.loss_and_gradient(logits[None], problem_of([target], [len(logits)], blank), None)
+    assert alone[0][0] == result[0]
+
+
+@pytest.mark.parametrize("unlikely", [np.s_[:60], np.s_[-60:], np.s_[::2]], ids=str)
+def test_a_short_utterance_is_exact_on_both_sides_of_the_range_of_a_double(build, unlikely):
+    target, losses = random_targets(1, 30, 19)[0], []
+    for lead in np.arange(12, 26, 0.25):
+        logits = random_logits(120, 20)
+        logits[unlikely, -1] += lead
+        result, expected = run_kernel(logits, target), forward_backward(logits, target, 0)
+        assert_matches(result, expected)
+        losses.append(result[0])
+    assert min(losses) < 1100 and max(losses) > 1400
+
+
+@pytest.mark.parametrize("count", [1, 17])
+@pytest.mark.parametrize("blank_share", [0.5, 0.94, 0.999])
+def test_the_spare_slots_of_a_short_utterance_do_not_overflow(build, count, blank_share):
+    logits = np.zeros((280, 16), np.float32)
+    logits[:, 0] = math.log(15 * blank_share / (1 - blank_share))
+    target = random_targets(1, count, 16)[0]
+    assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
+
+
+@pytest.mark.parametrize("margin", [15, 18, 20])
+def test_a_short_converged_utterance_keeps_the_digits_of_its_loss(build, margin):
+    logits, target = converged_logits(200, 30, margin)
+    loss = forward_backward(logits, target, 0)[0]
+    assert run_kernel(logits, target)[0] == pytest.approx(loss, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("margin", range(18, 30, 2))
+def test_the_gradient_of_a_short_utterance_keeps_its_digits_as_the_loss_shrinks(build, margin):
+    logits, target = converged_logits(200, 30, margin)
+    # The reference's own subtraction would round away the best class's entry.
+    lesser = logits < logits.max(axis=1, keepdims=True)
+    expected = forward_backward(logits, target, 0)[1]
+    assert relative_error(run_kernel(logits, target)[1][lesser], expected[lesser]) < 5e-7
 
 
 @pytest.mark.parametrize("count", [256, 639, 640, 896, 1024, 1025])
@@ -186,6 +243,17 @@ def test_no_bit_depends_on_threads_layout_padding_or_neighbours(build, batch, cl
     ]:
         result = cpu.loss_and_gradient(view, problem, 1.0, Threads(threads))
         assert np.array_equal(result[0], losses) and np.array_equal(result[1], gradient)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 12])
+def test_short_utterances_that_need_another_kernel_leave_the_rest_alone(build, batch):
+    logits, targets = random_logits(batch, 270, 30), random_targets(batch, 130, 29)
+    logits[1::4, -1, -1], logits[2::4, :, -1], logits[3::4, :, 1:20] = -np.inf, 30, -1e9
+    alone = [run_kernel(*each) for each in zip(logits, targets, strict=True)]
+    for threads in (1, 2, 5):
+        problem = problem_of(targets, [270] * batch)
+        result = cpu.loss_and_gradient(logits, problem, 1.0, Threads(threads))
+        np.testing.assert_equal(list(zip(*result, strict=True)), alone)
 
 
 @pytest.mark.parametrize("classes", [3, 16, 1000])

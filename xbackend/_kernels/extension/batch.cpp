@@ -100,12 +100,14 @@ const Kernel& narrowest(const Kernel* kernels, const Utterance& utterance) {
   return *kernels;
 }
 
-void run_losses(const Batch& batch, const Schedule& schedule, double* losses) {
+// Gives each utterance the kernel that `choose` returns for it.
+template <class Choose>
+void run_losses(const Batch& batch, const Schedule& schedule, double* losses, Choose choose) {
   const size_t count = schedule.order.size(), shared = count_shared(batch, schedule);
   const auto utterance = [&](size_t i) -> auto& { return batch.utterances[schedule.order[i]]; };
-  const auto kernel = [&](size_t i) -> auto& {
-    return utterance(i).digits ? batch.kernels->wide_loss : batch.kernels->fast_loss;
-  };
+  std::vector<const LossKernel*> kernels(count);
+  for (size_t rank = 0; rank < count; ++rank) kernels[rank] = choose(utterance(rank));
+  const auto kernel = [&](size_t i) -> auto& { return *kernels[i]; };
 
   // Each shared utterance has a workspace of its own, and the others use their worker's.
   std::vector<size_t> starts(shared + 1);
@@ -157,9 +159,24 @@ void run_losses(const Batch& batch, const Schedule& schedule, double* losses) {
 }  // namespace
 
 void compute_losses(Batch& batch, double* losses) {
+  const Kernels& kernels = *batch.kernels;
+  const auto is_short = [&](const Utterance& each) {
+    return !each.digits && kernels.is_short(each);
+  };
+  const auto general = [&](const Utterance& each) {
+    return each.digits ? &kernels.wide_loss : &kernels.fast_loss;
+  };
   // The wide kernel multiplies each logit by log2(e), exactly.
-  fast_then_wide(batch, losses, batch.number_bytes == 4 ? 29 : 53,
-                 [&](const Schedule& schedule) { run_losses(batch, schedule, losses); });
+  fast_then_wide(batch, losses, batch.number_bytes == 4 ? 29 : 53, [&](const Schedule& schedule) {
+    run_losses(batch, schedule, losses, [&](const Utterance& each) {
+      return is_short(each) ? &kernels.short_loss : general(each);
+    });
+    std::vector<size_t> again;
+    for (const size_t index : schedule.order) {
+      if (losses[index] == kUnresolved && is_short(batch.utterances[index])) again.push_back(index);
+    }
+    if (!again.empty()) run_losses(batch, Schedule(batch, again), losses, general);
+  });
 }
 
 void compute_alignments(Batch& batch, double* losses, int32_t* states, double* log_probabilities) {

@@ -40,6 +40,7 @@ namespace {
 #include "_kernels/loss/wide.h"
 #include "_kernels/loss/sweep.h"
 #include "_kernels/loss/loss.h"
+#include "_kernels/loss/short.h"
 #include "_kernels/alignment/viterbi.h"
 #include "_kernels/beam_search/frames.h"
 #include "_kernels/prefix_scoring/tiles.h"
@@ -49,6 +50,11 @@ namespace {
 template <class R>
 void scale(char* frame, int classes, double factor) {
   RowSoftmax<R>::scale(reinterpret_cast<R*>(frame), classes, R(factor));
+}
+
+template <class R>
+bool is_short(const Utterance& utterance) {
+  return std::is_same_v<R, float> && ShortLoss::suits(utterance);
 }
 
 template <class L>
@@ -61,6 +67,8 @@ constexpr AlignKernel kAlign = {kDigits, Viterbi<R, kDigits + 1>::workspace_byte
 
 template <class R>
 constexpr Kernels kKernels = {
+    is_short<R>,
+    kLoss<ShortLoss>,
     kLoss<Loss<ScaledLattice<R>, Emissions<R>>>,
     kLoss<Loss<WideLattice, WideEmissions<R>>>,
     {kAlign<R, 0>, kAlign<R, 4>, kAlign<R, Digits::kMost - 1>},

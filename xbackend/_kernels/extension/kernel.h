@@ -48,7 +48,8 @@ struct AlignKernel {
 };
 
 struct Kernels {
-  LossKernel fast_loss, wide_loss;
+  bool (*is_short)(const Utterance&);  // if so, `short_loss` is tried before `fast_loss`
+  LossKernel short_loss, fast_loss, wide_loss;
   AlignKernel align[3];
   void (*scale)(char* frame, int classes, double factor);
   FrameKernel frame;

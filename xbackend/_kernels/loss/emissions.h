@@ -11,7 +11,21 @@ struct Columns {
   bool dense;
   int count, blank;
   int32_t* classes;  // each column's class, unless dense
+
+  static XB_INLINE bool can_be_dense(const Utterance& utterance, int lanes) {
+    return utterance.normalize && utterance.classes >= lanes &&
+           utterance.classes <= smaller(256, 64 + utterance.label_count);
+  }
 };
+
+// A posterior up to this is left out. A frame's gradient is about as large as its loss, so a small
+// loss needs small posteriors. Scores that are taken as they are may have any offset, so their loss
+// does not tell.
+template <class R>
+XB_INLINE R least_posterior(const Utterance& utterance, double loss) {
+  const double each = utterance.normalize ? loss / utterance.frames : 0;
+  return R(larger(smaller(each, 1.0), 0x1p-22) * (sizeof(R) == 4 ? 0x1p-32 : 0x1p-68));
+}
 
 // The rows of the logits and of the gradient, in the order of one sweep.
 template <class R>
@@ -124,7 +138,7 @@ class Emissions : public Frames<R> {
 
   // Makes the table of a chunk that `compute` has seen. Lanes past the last frame hold 1.
   bool tabulate(int chunk) {
-    const int frames = frames_in(chunk), place = chunk % kept_chunks_;
+    const int frames = frames_in(chunk), place = place_of(chunk);
     has_exponents_[place] = false;
     if (frames > 0) {
       const Extremes scores = columns_.dense ? read_all_classes(chunk) : read_target_classes(chunk);
@@ -135,7 +149,7 @@ class Emissions : public Frames<R> {
   }
 
   XB_INLINE Table table(int chunk) const {
-    const int place = chunk % kept_chunks_;
+    const int place = place_of(chunk);
     const size_t start = size_t(place) * columns_.count;
     return {probabilities_ + start, has_exponents_[place] ? exponents_ + start : nullptr};
   }
@@ -195,14 +209,14 @@ class Emissions : public Frames<R> {
       normalizer.shift = Exp::octaves(extremes.highest);
     }
     const Exp exp(normalizer.shift);
-    const Real best = exp(extremes.highest), least = exp(extremes.lowest);
+    const Real best = exp(extremes.highest), least = exp.roughly(extremes.lowest);
     const Real* scores = scores_;
     if (N::any(least < kSmallest)) {
       for (int u = 0; u < count; ++u) table[u] = exp.clamped(scores[u]);
       scores = table;
     }
     Real sum = {};
-    int u = 0;
+    ptrdiff_t u = 0;
     for (; u + 4 <= count; u += 4) {
       Real x[] = {scores[u], scores[u + 1], scores[u + 2], scores[u + 3]};
       exp.apply_in_range(x);
@@ -238,7 +252,8 @@ class Emissions : public Frames<R> {
         table[u] = N::select(lesser, probability, N::all(1));
       }
     } else {
-      for (int u = 0; u < count; ++u) table[u] *= inverse;
+#pragma GCC unroll 4
+      for (ptrdiff_t u = 0; u < count; ++u) table[u] *= inverse;
     }
     normalizer.divisor = divisor;
     normalizer.excess = N::where(confident, rest);
@@ -246,6 +261,11 @@ class Emissions : public Frames<R> {
 
   static constexpr int kLeastExponent = 4 - N::kBias;
   static constexpr R kSmallest = N::kSingle ? 0x1p-123 : 0x1p-1019;
+
+  // The test spares most chunks a slow division.
+  XB_INLINE int place_of(int chunk) const {
+    return chunk < kept_chunks_ ? chunk : chunk % kept_chunks_;
+  }
 
   XB_INLINE int frames_in(int chunk) const { return smaller(W, frames_ - chunk * W); }
 

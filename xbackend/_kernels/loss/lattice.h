@@ -87,21 +87,14 @@ struct Lattice {
       blanks[f] = blank_sum;
     }
     collect(range, sums);
-    N::transpose(blanks);
-    XB_UNROLL for (int i = 1; i < W; ++i)
-      blanks[0] += blanks[i];
-    sums[blank] += blanks[0];
+    sums[blank] += N::sums(blanks);
     if (range.first > 0) posteriors[--range.first] = {Real{}, N::right_neighbours(Real{}, left)};
     return trimmed(range);
   }
 
   Range trimmed(Range range) const {
-    const auto negligible = [&](int k) {
-      return !N::any(posteriors[k].blank + posteriors[k].label > least);
-    };
-    while (range.size() > 1 && negligible(range.first)) ++range.first;
-    while (range.size() > 1 && negligible(range.end - 1)) --range.end;
-    return range;
+    return range.trimmed(
+        [&](int k) { return !N::any(posteriors[k].blank + posteriors[k].label > least); });
   }
 
  protected:

@@ -45,8 +45,7 @@ class Loss {
   void reserve(Arena& arena, const Utterance& utterance) {
     utterance_ = utterance;
     const int classes = utterance.classes, frames = utterance.frames;
-    columns_.dense = E::kCanBeDense && utterance.normalize && classes >= W &&
-                     classes <= smaller(256, 64 + utterance.label_count);
+    columns_.dense = E::kCanBeDense && Columns::can_be_dense(utterance, W);
     const int max_columns = columns_.dense ? classes : smaller(classes, utterance.label_count + 1);
     columns_.classes = arena.take<int32_t>(max_columns);
     column_of_ = arena.take<int32_t>(columns_.dense ? 0 : classes);
@@ -135,11 +134,7 @@ class Loss {
 
     has_paths_ = true;
     const double loss = ahead.offset + behind.offset - log_total;
-    // A frame's gradient is about as large as its loss, so a small loss needs small posteriors.
-    // Scores that are taken as they are may have any offset, so their loss does not tell.
-    const double each = utterance_.normalize ? loss / utterance_.frames : 0;
-    const double least = larger(smaller(each, 1.0), 0x1p-22);
-    for (auto& half : halves_) half.lattice.least = R(least * (N::kSingle ? 0x1p-32 : 0x1p-68));
+    for (auto& half : halves_) half.lattice.least = least_posterior<R>(utterance_, loss);
     return loss > 0 || !utterance_.normalize ? loss : 0;
   }
 

@@ -52,6 +52,12 @@ struct Exponential {
     return one[0];
   }
 
+  // The nearest power of two, which is ready long before the exponential would be.
+  XB_INLINE Real roughly(Real x) const {
+    const Real rounded = N::multiply_add(clamped(x), N::all(kLog2E), rounder);
+    return N::from_bits(N::to_exponent_field(N::bits(rounded)));
+  }
+
   // For x from kLowest up. The mantissa is near 1, but not normal.
   XB_INLINE Scaled<N> split(Real x) const {
     Real one[] = {x}, rounded[1];

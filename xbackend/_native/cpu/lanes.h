@@ -132,13 +132,13 @@ struct Lanes : Format<R> {
       return (i & ~3) + 2 * kHigh + (i >> 1 & 1) + (i & 1) * kWidth;
     }
   };
-  template <int kSpan = kWidth / 2>
+  template <int kSpan = kWidth / 2, bool kZip = kSingle>
   static XB_INLINE void transpose(Real (&rows)[kWidth]) {
     if constexpr (kSpan > 0) {
       XB_UNROLL for (int i = 0; i < kWidth; ++i) {
         if (i & kSpan) continue;
         const Real a = rows[i], b = rows[i | kSpan];
-        if constexpr (kSingle && kSpan <= 2) {
+        if constexpr (kZip && kSpan <= 2) {
           rows[i] = shuffle<Zip<0>>(a, b);
           rows[i | kSpan] = shuffle<Zip<1>>(a, b);
         } else {
@@ -146,8 +146,20 @@ struct Lanes : Format<R> {
           rows[i | kSpan] = shuffle<Blocks<kSpan, 1>>(a, b);
         }
       }
-      transpose<kSpan / 2>(rows);
+      transpose<kSpan / 2, kZip>(rows);
     }
+  }
+  // Transposes each quarter of the square where it is, which spares the slowest shuffles.
+  static XB_INLINE void transpose_halves(Real (&rows)[kWidth]) {
+    transpose<kWidth / 4, kSingle && kWidth >= 8>(rows);
+  }
+
+  // Lane i is the sum of rows[i], which are overwritten.
+  static XB_INLINE Real sums(Real (&rows)[kWidth]) {
+    transpose(rows);
+    XB_UNROLL for (int i = 1; i < kWidth; ++i)
+      rows[0] += rows[i];
+    return rows[0];
   }
 };
 
@@ -175,6 +187,14 @@ struct Range {  // of an array's vectors
   XB_INLINE int size() const { return end - first; }
   XB_INLINE Range within(Range other) const {
     return {larger(first, other.first), smaller(end, other.end)};
+  }
+  // Without the vectors at either end that are negligible, but never empty.
+  template <class Negligible>
+  XB_INLINE Range trimmed(Negligible negligible) const {
+    Range range = *this;
+    while (range.size() > 1 && negligible(range.first)) ++range.first;
+    while (range.size() > 1 && negligible(range.end - 1)) --range.end;
+    return range;
   }
 };
 
