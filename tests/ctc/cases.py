@@ -124,7 +124,7 @@ def utterances(draw):
 
 @st.composite
 def short_utterances(draw):
-    """(logits, target, blank) for the short kernel, with runs of repeats and few frames to spare."""
+    """(logits, target, blank) for the short kernel, with many repeats and few frames to spare."""
     classes = draw(st.sampled_from([16, 17, 28, 32]))
     blank = draw(st.integers(0, classes - 1))
     count = draw(st.sampled_from([1, 4, 8, 9, 16, 17, 32]) | st.integers(1, 120))

@@ -67,6 +67,17 @@ class Frames {
     return reinterpret_cast<R*>(gradient_ + frame * gradient_step_);
   }
 
+  // Lanes past the last frame get that frame's row, so that padding is never touched. Writers go
+  // through the lanes from the last to the first, which leaves the right value in that row.
+  template <class T, int W>
+  XB_INLINE void find_rows(int chunk, T* (&rows)[W]) const {
+    XB_UNROLL for (int f = 0; f < W; ++f) {
+      const int frame = smaller(chunk * W + f, larger(0, frames_ - 1));
+      if constexpr (std::is_const_v<T>) rows[f] = logits(frame);
+      else rows[f] = gradient(frame);
+    }
+  }
+
   // Returns sum(row, classes, shift_), and leaves the softmax's part of the gradient in its row.
   template <class SumOfRow>
   XB_INLINE typename RowSoftmax<R>::Sum start_row(int frame, SumOfRow sum_of) {
@@ -91,7 +102,7 @@ class Frames {
 #define XB_USING_FRAMES                                                                          \
   using Frames<R>::logits, Frames<R>::gradient, Frames<R>::utterance_, Frames<R>::columns_,      \
       Frames<R>::frames_, Frames<R>::classes_, Frames<R>::weight_, Frames<R>::shift_,            \
-      Frames<R>::logits_step_, Frames<R>::gradient_step_
+      Frames<R>::logits_step_, Frames<R>::gradient_step_, Frames<R>::find_rows
 
 template <class R>
 class Emissions : public Frames<R> {
@@ -119,6 +130,19 @@ class Emissions : public Frames<R> {
     normalizers_ = arena.take<Normalizer>(chunks);
     scores_ = arena.take<Real>(max_columns);
     exponents_ = arena.take<Int>(size_t(kept_chunks) * max_columns);
+  }
+
+  // Whether a label is too low on every frame. A sweep would find that out only at its end.
+  static bool masks_a_label(const Utterance& utterance) {
+    for (int i = 0; i < utterance.label_count; ++i) {
+      const char* logit = utterance.logits + utterance.labels[i] * sizeof(R);
+      int t = 0;
+      for (; t < utterance.frames && *reinterpret_cast<const R*>(logit) < Exp::kLowest; ++t) {
+        logit += utterance.logits_stride;
+      }
+      if (t == utterance.frames) return true;
+    }
+    return false;
   }
 
   // Makes the chunk's table. False if a frame has NaN or is out of range.
@@ -215,23 +239,14 @@ class Emissions : public Frames<R> {
       for (int u = 0; u < count; ++u) table[u] = exp.clamped(scores[u]);
       scores = table;
     }
-    Real sum = {};
-    ptrdiff_t u = 0;
-    for (; u + 4 <= count; u += 4) {
-      Real x[] = {scores[u], scores[u + 1], scores[u + 2], scores[u + 3]};
-      exp.apply_in_range(x);
-      XB_UNROLL for (int i = 0; i < 4; ++i)
-        table[u + i] = x[i];
-      sum += (x[0] + x[1]) + (x[2] + x[3]);
-    }
-    for (; u < count; ++u) sum += table[u] = exp(scores[u]);
+    const Real sum = exp.apply_in_range(scores, table, count);
     if (N::any(sum != sum)) return false;
     if (columns_.dense) {
       divide_all_classes(table, normalizer, sum, best);
     } else {
       if (!utterance_->normalize) normalizer.divisor = best;
       const Real divisor = normalizer.divisor;
-      for (u = 0; u < count; ++u) table[u] /= divisor;
+      for (int u = 0; u < count; ++u) table[u] /= divisor;
     }
     if (N::any(least < N::max(normalizer.divisor, N::all(1)) * kSmallest)) {
       tabulate_with_exponents(place, normalizer);
@@ -271,17 +286,6 @@ class Emissions : public Frames<R> {
 
   static XB_INLINE Int spare_lanes(int frames) { return N::indices() >= R(frames); }
 
-  // Lanes past the last frame get that frame's row, so that padding is never touched. Writers go
-  // through the lanes from the last to the first, which leaves the right value in that row.
-  template <class T>
-  XB_INLINE void find_rows(int chunk, T* (&rows)[W]) const {
-    XB_UNROLL for (int f = 0; f < W; ++f) {
-      const int frame = smaller(chunk * W + f, frames_ - 1);
-      if constexpr (std::is_const_v<T>) rows[f] = logits(frame);
-      else rows[f] = gradient(frame);
-    }
-  }
-
   bool normalize_rows(int chunk) {
     Normalizer& normalizer = normalizers_[chunk];
     typename RowSoftmax<R>::Sum sum = {1, 1, 0};
@@ -302,15 +306,10 @@ class Emissions : public Frames<R> {
     find_rows(chunk, rows);
     Extremes extremes = Extremes::of_none();
     for (int u = 0; u < columns_.count; ++u) {
-      scores_[u] = across(rows, columns_.classes[u], std::make_integer_sequence<int, W>());
+      scores_[u] = N::across(rows, columns_.classes[u]);
       extremes.see(scores_[u]);
     }
     return extremes;
-  }
-
-  template <int... kLane>
-  static XB_INLINE Real across(const R* (&rows)[W], int v, std::integer_sequence<int, kLane...>) {
-    return Real{rows[kLane][v]...};
   }
 
   Extremes read_all_classes(int chunk) {

@@ -138,6 +138,7 @@ struct ScaledLattice : Lattice<R> {
   using Number = Scaled<N>;
   static constexpr bool kFinal = false;  // what it cannot resolve goes to a wide lattice
   static constexpr int planes = 1;       // of `slots` and of a table, as in a wide lattice
+  static constexpr size_t kRecordBytes = 256 << 10;  // ratios that stay in the second-level cache
 
   struct Slots {
     Number blank, label;

@@ -21,11 +21,12 @@ class Loss {
     Loss& loss = *new (arena.take<Loss>(1)) Loss;
     loss.reserve(arena, utterance);
     loss.assign_columns();
+    if constexpr (!L::kFinal) loss.is_hopeless_ = E::masks_a_label(utterance);
   }
 
   static void sweep_in(char* workspace, int half) {
     Loss& loss = *reinterpret_cast<Loss*>(workspace);
-    loss.halves_[half].sweep_in(loss.utterance_, loss.columns_, half);
+    if (!loss.is_hopeless_) loss.halves_[half].sweep_in(loss.utterance_, loss.columns_, half);
   }
 
   static double join(char* workspace) { return reinterpret_cast<Loss*>(workspace)->join_halves(); }
@@ -106,7 +107,7 @@ class Loss {
     }
   }
 
-  bool in_range() const { return halves_[0].in_range && halves_[1].in_range; }
+  bool in_range() const { return !is_hopeless_ && halves_[0].in_range && halves_[1].in_range; }
 
   double join_halves() {
     has_paths_ = false;
@@ -142,6 +143,6 @@ class Loss {
   Columns columns_;
   int32_t* column_of_;
   int first_frames_;
-  bool has_paths_;
+  bool is_hopeless_ = false, has_paths_;
   Sweep<L, E> halves_[2];
 };

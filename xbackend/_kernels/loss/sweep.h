@@ -27,7 +27,7 @@ class alignas(kAlignment) Sweep {  // aligned, so that two threads share no cach
     const size_t vectors = lattice.vectors, planes = lattice.planes, chunks = chunks_;
     const size_t chunk_of_ratios = vectors * W * sizeof(typename L::Ratios);
     keeps_tables_ = chunks * max_columns * planes * sizeof(Real) <= kTableBytes;
-    records_ = keeps_tables_ && chunks * chunk_of_ratios <= kRecordBytes;
+    records_ = keeps_tables_ && chunks * chunk_of_ratios <= L::kRecordBytes;
     segment_ = records_ ? chunks_ : divide_up(kSegmentFrames, W);
     while (!records_ && size_t(segment_) * segment_ * W < 2 * chunks &&
            chunks / segment_ * state_size() * sizeof(typename L::Slots) > kSavedBytes) {
@@ -75,9 +75,8 @@ class alignas(kAlignment) Sweep {  // aligned, so that two threads share no cach
   }
 
  private:
-  static constexpr size_t kRecordBytes = 256 << 10;  // ratios that stay in the second-level cache
-  static constexpr size_t kTableBytes = 4 << 20;     // beyond this, tables are made again
-  static constexpr size_t kSavedBytes = 2 << 20;     // beyond this, segments grow
+  static constexpr size_t kTableBytes = 4 << 20;  // beyond this, tables are made again
+  static constexpr size_t kSavedBytes = 2 << 20;  // beyond this, segments grow
   static constexpr int kSegmentFrames = 32;
 
   struct Recorded {

@@ -17,6 +17,7 @@ struct WideTable {
 
 struct WideLattice : Lattice<double> {
   static constexpr bool kFinal = true;
+  static constexpr size_t kRecordBytes = 2 << 20;  // a step costs more than a miss of the cache
 
   struct Slots {  // one plane of them
     Real blank, label;
@@ -49,6 +50,7 @@ struct WideLattice : Lattice<double> {
     planes = 1 + utterance.digits->count;
     huge_count_ = utterance.digits->huge_count;
     zeros_ = arena.take<Slots>(size_t(1 + vectors) * planes);
+    leads_ = arena.take<Leads>(vectors);
     tiles_ = arena.take<Real>(size_t(vectors) * W * planes);
   }
 
@@ -97,6 +99,9 @@ struct WideLattice : Lattice<double> {
   struct Terms {
     Real first, second;
   };
+  struct Leads {  // of one term's exponent over the other's, in a slot's two sums
+    Real previous_over_blank, label_over_others;
+  };
 
   // The mantissas of a sum's two terms, when both have the larger exponent. `lead` is a's exponent
   // less b's, or NaN if both are -inf.
@@ -125,56 +130,77 @@ struct WideLattice : Lattice<double> {
     }
   }
 
+  // One loop for both the digits and the mantissas would be a chain too long to overlap the next.
   template <int kPlanes>  // or 0 for any number
   void advance(WideTable table, int blank, Range range, int steps, Ratios* ratios) {
     const ptrdiff_t width = range.size(), planes = kPlanes ? kPlanes : this->planes;
-    Slots* const cells = slots + range.first * planes;
-    const Int* const repeats = this->repeats + range.first;
     for (int f = 0; f < steps; ++f) {
-      Real of_blank[1 + Digits::kMost], previous[1 + Digits::kMost];
+      Real of_blank[1 + Digits::kMost];
       for (int p = 0; p < planes; ++p) {
         of_blank[p] = N::all(table.planes[p * table.columns + blank][f]);
       }
       const Real* const row = tiles_ + f * width;
-      // From the right, so that each vector's left neighbour still holds the frame before.
-      for (ptrdiff_t k = width - 1; k >= 0; --k) {
-        Slots* const now = cells + k * planes;
-        const Slots* const left = now - planes;
-        const Int repeat = repeats[k];
-        // One pass over the digits compares the terms of both sums.
-        const Real none = -Real{};  // adding to -0 takes no instruction, but adding to 0 does
-        Real previous_over_blank = none, label_over_blank = none, label_over_previous = none;
-        for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
-          previous[p] = N::left_neighbours(left[p].label, now[p].label);
-          previous_over_blank += previous[p] - now[p].blank;
-          label_over_blank += now[p].label - now[p].blank;
-          label_over_previous += now[p].label - previous[p];
-        });
-        const Int enters = previous_over_blank > 0, skips = enters & ~repeat;
-        const Real label_over_others = N::select(skips, label_over_previous, label_over_blank);
-        const Int stays = label_over_others > 0;
+      advance_digits<kPlanes>(range, of_blank, row);
+      advance_mantissas(range, planes, *of_blank, row, ratios ? ratios + f * width : nullptr);
+    }
+  }
 
-        *previous = N::left_neighbours(left->label, now->label);
-        const auto [entered, waited] = aligned(*previous, now->blank, previous_over_blank);
-        const Real others = N::select(repeat, now->blank, entered + waited);
-        const auto [stayed, arrived] = aligned(now->label, others, label_over_others);
-        if (ratios) ratios[f * width + k] = {entered / waited, stayed / arrived};
-        *now = {(entered + waited) * *of_blank, (stayed + arrived) * row[k]};
+  // These two go from the right, so that each vector's left neighbour still holds the frame before.
+  template <int kPlanes>
+  XB_INLINE void advance_digits(Range range, const Real* of_blank, const Real* row) {
+    const ptrdiff_t width = range.size(), planes = kPlanes ? kPlanes : this->planes;
+    Slots* const cells = slots + range.first * planes;
+    const Int* const repeat = repeats + range.first;
+    Leads* const leads = leads_;
+    Real previous[1 + Digits::kMost];
+    for (ptrdiff_t k = width - 1; k >= 0; --k) {
+      Slots* const now = cells + k * planes;
+      const Slots* const left = now - planes;
+      // One pass over the digits compares the terms of both sums.
+      const Real none = -Real{};  // adding to -0 takes no instruction, but adding to 0 does
+      Real previous_over_blank = none, label_over_blank = none, label_over_previous = none;
+      for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
+        previous[p] = N::left_neighbours(left[p].label, now[p].label);
+        previous_over_blank += previous[p] - now[p].blank;
+        label_over_blank += now[p].label - now[p].blank;
+        label_over_previous += now[p].label - previous[p];
+      });
+      const Int enters = previous_over_blank > 0, skips = enters & ~repeat[k];
+      const Real label_over_others = N::select(skips, label_over_previous, label_over_blank);
+      const Int stays = label_over_others > 0;
+      leads[k] = {previous_over_blank, label_over_others};
 
-        // A second pass gives each sum the digits of its larger term.
-        for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
-          const Real of_others = N::select(skips, previous[p], now[p].blank);
-          now[p] = {N::select(enters, previous[p], now[p].blank) + of_blank[p],
-                    N::select(stays, now[p].label, of_others) + row[p * width * W + k]};
-        });
-        now[planes - 1].blank += take_octaves(now->blank);
-        now[planes - 1].label += take_octaves(now->label);
-      }
+      // A second pass gives each sum the digits of its larger term.
+      for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
+        const Real of_others = N::select(skips, previous[p], now[p].blank);
+        now[p] = {N::select(enters, previous[p], now[p].blank) + of_blank[p],
+                  N::select(stays, now[p].label, of_others) + row[p * width * W + k]};
+      });
+    }
+  }
+
+  XB_INLINE void advance_mantissas(Range range, ptrdiff_t planes, Real of_blank, const Real* row,
+                                   Ratios* ratios) {
+    Slots* const cells = slots + range.first * planes;
+    const Int* const repeat = repeats + range.first;
+    const Leads* const leads = leads_;
+    for (ptrdiff_t k = range.size() - 1; k >= 0; --k) {
+      Slots* const now = cells + k * planes;
+      const Real previous = N::left_neighbours(now[-planes].label, now->label);
+      const auto [entered, waited] = aligned(previous, now->blank, leads[k].previous_over_blank);
+      const Real others = N::select(repeat[k], now->blank, entered + waited);
+      const auto [stayed, arrived] = aligned(now->label, others, leads[k].label_over_others);
+      if (ratios) ratios[k] = {entered / waited, stayed / arrived};
+      Real blank = (entered + waited) * of_blank, label = (stayed + arrived) * row[k];
+      now[planes - 1].blank += take_octaves(blank);
+      now[planes - 1].label += take_octaves(label);
+      *now = {blank, label};
     }
   }
 
   int huge_count_;
   Slots* zeros_;
+  Leads* leads_;
   Real* tiles_;  // one for each plane of a table
 };
 
@@ -186,6 +212,7 @@ class WideEmissions : public Frames<R> {
  public:
   using N = Lanes<double>;
   using Real = N::Real;
+  using Int = N::Int;
   static constexpr int W = N::kWidth;
   static constexpr bool kCanBeDense = false;
 
@@ -193,17 +220,19 @@ class WideEmissions : public Frames<R> {
     kept_chunks_ = kept_chunks;
     planes_ = planes;
     tables_ = arena.take<Real>(size_t(kept_chunks) * max_columns * planes);
-    remainders_ = arena.take<Remainder>(max_columns);
-    softmaxes_ = arena.take<Softmax>(size_t(chunks) * W);
+    softmaxes_ = arena.take<Softmax>(chunks);
   }
 
   // Makes the chunk's table. False if a frame's probabilities are undefined.
   bool compute(int chunk) {
     const Real reference = tabulate(chunk);
+    Softmax& softmax = softmaxes_[chunk];
+    softmax.confident_peak = N::all(__builtin_nan(""));
     for (int f = 0, frame = chunk * W; f < W && frame < frames_; ++f, ++frame) {
       const auto sum = this->start_row(frame, RowSoftmax<R>::relative_total);
       if (sum.total != sum.total || reference[f] != reference[f]) return false;
-      softmaxes_[frame] = {sum.rest > 0 ? shift_ : R(__builtin_nan("")), sum.rest / sum.total};
+      if (sum.rest > 0) softmax.confident_peak[f] = shift_;
+      softmax.of_others[f] = sum.rest / sum.total;
       const double log_total = sum.rest > 0 ? __builtin_log1p(sum.rest) : __builtin_log(sum.total);
       this->offset += (shift_ - reference[f]) + log_total;
     }
@@ -215,68 +244,77 @@ class WideEmissions : public Frames<R> {
   Real tabulate(int chunk) {
     const size_t count = columns_.count;
     Real* const planes = table_of(chunk);
+    const R* rows[W];
+    find_rows(chunk, rows);
+    const Int real = real_lanes(chunk);
     const Real nothing = N::all(-__builtin_inf());
-    Real reference = nothing, undefined = {};
+    Real reference = nothing;
+    Int undefined = {};
     for (size_t u = 0; u < count; ++u) {
-      Real x = {};
-      XB_UNROLL for (int f = 0; f < W; ++f) {
-        if (chunk * W + f < frames_) x[f] = logits(chunk * W + f)[columns_.classes[u]];
-      }
-      planes[u] = x;
+      const Real x = planes[u] = N::where(real, N::across(rows, columns_.classes[u]));
       reference = N::max(x, reference);
-      undefined += N::where(x != nothing, x - x);
+      undefined |= ~(x < -nothing);
     }
     reference = utterance_->normalize ? N::where(reference > nothing, reference) : Real{};
+
+    const int digits = planes_ - 1;
+    const double* const rounders = utterance_->digits->rounders;
+    Real of_base[Digits::kMost];
     Remainder base = in_octaves(-reference);
+    for (int d = 0; d < digits; ++d) of_base[d] = base.take_digit(rounders[d]);
     for (size_t u = 0; u < count; ++u) {
-      remainders_[u] = in_octaves(N::where(planes[u] > nothing, planes[u]));
+      const Int possible = planes[u] > nothing;
+      Remainder octaves = in_octaves(N::where(possible, planes[u]));
+      Real* digit = planes + count + u;
+      *digit = N::select(possible, octaves.take_digit(*rounders) + *of_base, nothing);
+      for (int d = 1; d < digits; ++d) {
+        *(digit += count) = octaves.take_digit(rounders[d]) + of_base[d];
+      }
+      planes[u] = (octaves.sum() + base.sum()) * (Exponential<double>::kLn2 / kDigitScale);
     }
-    for (int p = 1; p < planes_; ++p) {
-      const double rounder = utterance_->digits->rounders[p - 1];
-      const Real of_base = base.take_digit(rounder);
-      Real* const plane = planes + p * count;
-      for (size_t u = 0; u < count; ++u) plane[u] = remainders_[u].take_digit(rounder) + of_base;
-    }
-    const Exponential<double> exp(Real{});
-    for (size_t u = 0; u < count; ++u) {
-      planes[count + u] = N::select(planes[u] > nothing, planes[count + u], nothing);
-      const Real fraction = remainders_[u].sum() + base.sum();
-      planes[u] = exp(fraction * (Exponential<double>::kLn2 / kDigitScale));
-    }
-    return reference + undefined;
+    Exponential<double>(Real{}).apply_in_range(planes, planes, count);
+    return N::select(undefined, N::all(__builtin_nan("")), reference);
   }
 
   WideTable table(int chunk) const { return {table_of(chunk), size_t(columns_.count)}; }
 
   // As in Emissions, where the best class of a confident frame is explained.
   void write_gradient(int chunk, Real* posteriors, double least) {
-    const int frames = smaller(W, frames_ - chunk * W);
-    R* best[W] = {};
+    const R* scores[W];
+    R* rows[W];
+    find_rows(chunk, scores);
+    find_rows(chunk, rows);
+    const Int real = real_lanes(chunk), subtracts = N::splat(utterance_->with_softmax ? -1 : 0);
+    const Softmax& softmax = softmaxes_[chunk];
+    const R weight = weight_;
     Real others = {};
+    Int best = N::splat(-1);
     for (int u = 0; u < columns_.count; ++u) {
       const Real posterior = posteriors[u];
       posteriors[u] = Real{};
-      if (!N::any(posterior > least)) continue;
-      for (int f = 0, frame = chunk * W, v = columns_.classes[u]; f < frames; ++f, ++frame) {
-        if (posterior[f] <= least || logits(frame)[v] == -__builtin_inf()) continue;
-        if (utterance_->with_softmax && logits(frame)[v] == softmaxes_[frame].confident_peak) {
-          best[f] = gradient(frame) + v;
-        } else {
-          gradient(frame)[v] -= R(posterior[f]) * weight_;
-          others[f] += posterior[f];
-        }
-      }
+      if (!N::any(real & (posterior > least))) continue;
+      const ptrdiff_t v = columns_.classes[u];
+      const Real x = N::across(scores, v);
+      const Int counts = real & (posterior > least) & (x > -__builtin_inf());
+      const Int is_best = counts & subtracts & (x == softmax.confident_peak);
+      const Real amount = N::where(counts & ~is_best, posterior);
+      best = is_best < 0 ? N::splat(v) : best;
+      others += amount;
+      XB_UNROLL for (int f = 0; f < W; ++f)
+        rows[f][v] -= R(amount[f]) * weight;
     }
-    for (int f = 0; f < frames; ++f) {
-      if (best[f]) *best[f] = R(others[f] - softmaxes_[chunk * W + f].of_others) * weight_;
+    for (int f = 0; f < W; ++f) {
+      if (best[f] >= 0) rows[f][best[f]] = R(others[f] - softmax.of_others[f]) * weight;
     }
   }
 
  private:
-  struct Softmax {
-    R confident_peak;  // NaN unless the frame is confident
-    R of_others;
+  struct Softmax {        // of a chunk's frames
+    Real confident_peak;  // NaN unless the frame is confident
+    Real of_others;
   };
+
+  XB_INLINE Int real_lanes(int chunk) const { return N::indices() < double(frames_ - chunk * W); }
 
   // For float32 this has 29 bits, so that its product with a logit fits a double. It is off by
   // 1e-9, like a temperature: too little to show in float32.
@@ -303,7 +341,7 @@ class WideEmissions : public Frames<R> {
 
   // x * kLog2E, exactly, or x itself if it is huge.
   XB_INLINE Remainder in_octaves(Real x) const {
-    const N::Int huge = N::max(x, -x) >= utterance_->digits->huge;
+    const Int huge = N::max(x, -x) >= utterance_->digits->huge;
     const Real factor = N::select(huge, N::all(kDigitScale), N::all(kLog2E * kDigitScale));
     Remainder octaves = {x * factor};
     XB_UNROLL for (int f = 0; sizeof(R) == 8 && f < W; ++f)
@@ -313,6 +351,5 @@ class WideEmissions : public Frames<R> {
 
   int kept_chunks_, planes_;
   Real* tables_;
-  Remainder* remainders_;
   Softmax* softmaxes_;
 };

@@ -46,6 +46,21 @@ struct Exponential {
     }
   }
 
+  // The same for an array, whose results it also sums.
+  XB_INLINE Real apply_in_range(const Real* from, Real* to, ptrdiff_t count) const {
+    Real sum = {};
+    ptrdiff_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+      Real x[] = {from[i], from[i + 1], from[i + 2], from[i + 3]};
+      apply_in_range(x);
+      XB_UNROLL for (int j = 0; j < 4; ++j)
+        to[i + j] = x[j];
+      sum += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+    for (; i < count; ++i) sum += to[i] = (*this)(from[i]);
+    return sum;
+  }
+
   XB_INLINE Real operator()(Real x) const {
     Real one[] = {x};
     apply(one);

@@ -64,6 +64,17 @@ struct Lanes : Format<R> {
   }
   static XB_INLINE void store(R* to, Real x) { __builtin_memcpy(to, &x, sizeof x); }
 
+  // Lane i is rows[i][column].
+  template <class T, int... kLane>
+  static XB_INLINE Real across(T* const* rows, ptrdiff_t column,
+                               std::integer_sequence<int, kLane...>) {
+    return Real{rows[kLane][column]...};
+  }
+  template <class T>
+  static XB_INLINE Real across(T* const* rows, ptrdiff_t column) {
+    return across(rows, column, std::make_integer_sequence<int, kWidth>());
+  }
+
   static XB_INLINE Real indices() {
     static constexpr R kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load(kIndices);
