@@ -161,6 +161,15 @@ def test_targets_and_lengths_on_the_gpu_are_fetched_in_one_copy(backend, here, s
     assert_allclose(xb.to_numpy(loss), LOSSES, rtol=1e-6)
 
 
+def test_targets_are_fetched_once_for_logits_on_the_cpu_too(backend, here, simulated):
+    # A target that does not fit makes the call an unusual one, which is read a second time.
+    targets = xb.asarray(np.ones((3, 3), "int64"), backend=backend, device=here)
+    pretend_cupy.downloads.clear()
+    with pytest.raises(ValueError, match="utterance 2"):
+        xb.ctc_loss(leaf(LOGITS, backend, "cpu"), targets, LENGTHS, infeasible="raise")
+    assert len(pretend_cupy.downloads) == simulated
+
+
 def test_a_second_backward_pass_adds_the_same_gradient(backend, here, path):
     logits = leaf(LOGITS, backend, here)
     loss = xb.ctc_loss(logits, TARGETS, LENGTHS, reduction="sum")

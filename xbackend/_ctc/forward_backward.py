@@ -1,6 +1,7 @@
 """The loss's forward and backward pass on each kind of device, for a backend's autograd to call."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -77,10 +78,15 @@ class PlainLoss:
     __slots__ = ("_call", "_gradient", "_losses", "_packed", "_threads")
 
     def attempt(
-        self, logits: HostArray, call: LossArguments, want_gradient: bool, threads: Threads
+        self,
+        logits: HostArray,
+        integers: list[Any],
+        call: LossArguments,
+        want_gradient: bool,
+        threads: Threads,
     ) -> HostArray | None:
-        """The forward pass, or None if the call is not plain."""
-        *given, blank, layout, reduction, policy, ignore_id, normalize, _ = call
+        """The forward pass, or None if the call is not plain. `integers` are on the host."""
+        blank, layout, reduction, policy, ignore_id, normalize, _ = call[3:]
         is_plain = (
             type(blank) is type(ignore_id) is int
             and type(layout) is type(reduction) is type(policy) is str
@@ -95,7 +101,7 @@ class PlainLoss:
             logits = logits.swapaxes(0, 1)
         gradient = np.empty_like(logits, subok=False) if want_gradient else None
         weight = 1.0 if reduction == "sum" else 1 / len(logits)
-        inputs = logits, *arguments.on_host(given), blank, ignore_id
+        inputs = logits, *integers, blank, ignore_id
         results = native.plain_loss(
             build, threads, UNCHECKED_BYTES, *inputs, gradient, weight, normalize
         )
@@ -163,9 +169,10 @@ def on_host(
     logits: HostArray, call: LossArguments, want_gradient: bool, threads: Threads
 ) -> tuple[HostArray, Kernel]:
     """The loss of floats on the CPU, and the kernel for its backward pass."""
-    plain = PlainLoss()
-    if (value := plain.attempt(logits, call, want_gradient, threads)) is not None:
+    plain, integers = PlainLoss(), arguments.on_host([*call[:3]])
+    if (value := plain.attempt(logits, integers, call, want_gradient, threads)) is not None:
         return value, plain
+    call = call._make([*integers, *call[3:]])  # so that nothing comes from a GPU twice
     kernel = HostLoss(Objective.of(logits.shape, call), threads)
     return kernel.forward(logits, want_gradient), kernel
 
