@@ -127,10 +127,10 @@ def short_utterances(draw):
     """(logits, target, blank) for the short kernel, with many repeats and few frames to spare."""
     classes = draw(st.sampled_from([16, 17, 28, 32]))
     blank = draw(st.integers(0, classes - 1))
-    count = draw(st.sampled_from([1, 4, 8, 9, 16, 17, 32]) | st.integers(1, 120))
+    count = draw(st.sampled_from([1, 4, 8, 9, 16, 17, 32]) | st.integers(1, 95))
     seed, used = draw(st.integers(0, 999)), draw(st.sampled_from([2, 3, classes]))
     target = ((random_targets(1, count, used, seed)[0] + blank) % classes).tolist()
-    frames = min(280, frames_needed(target) + draw(st.integers(0, 17) | st.integers(0, 250)))
+    frames = min(195, frames_needed(target) + draw(st.integers(0, 17) | st.integers(0, 190)))
     logits = random_logits(frames, classes, seed=seed) * draw(st.sampled_from([0, 0.5, 1, 3]))
     logits[:, blank] += draw(st.sampled_from([0, 0, 8]))
     if frames >= 2 * count + 2 and draw(st.booleans()):

@@ -85,7 +85,7 @@ def test_a_short_utterance_equals_the_textbook_recursion(build, case):
     assert alone[0][0] == result[0]
 
 
-@pytest.mark.parametrize("unlikely", [np.s_[:60], np.s_[-60:], np.s_[::2]], ids=str)
+@pytest.mark.parametrize("unlikely", [np.s_[:60], np.s_[16:76], np.s_[-60:]], ids=str)
 def test_a_short_utterance_is_exact_on_both_sides_of_the_range_of_a_double(build, unlikely):
     target, losses = random_targets(1, 30, 19)[0], []
     for lead in np.arange(12, 26, 0.25):
@@ -100,7 +100,7 @@ def test_a_short_utterance_is_exact_on_both_sides_of_the_range_of_a_double(build
 @pytest.mark.parametrize("count", [1, 17])
 @pytest.mark.parametrize("blank_share", [0.5, 0.94, 0.999])
 def test_the_spare_slots_of_a_short_utterance_do_not_overflow(build, count, blank_share):
-    logits = np.zeros((280, 16), np.float32)
+    logits = np.zeros((220, 16), np.float32)
     logits[:, 0] = math.log(15 * blank_share / (1 - blank_share))
     target = random_targets(1, count, 16)[0]
     assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
@@ -108,14 +108,14 @@ def test_the_spare_slots_of_a_short_utterance_do_not_overflow(build, count, blan
 
 @pytest.mark.parametrize("margin", [15, 18, 20])
 def test_a_short_converged_utterance_keeps_the_digits_of_its_loss(build, margin):
-    logits, target = converged_logits(200, 30, margin)
+    logits, target = converged_logits(190, 30, margin)
     loss = forward_backward(logits, target, 0)[0]
     assert run_kernel(logits, target)[0] == pytest.approx(loss, rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("margin", range(18, 30, 2))
 def test_the_gradient_of_a_short_utterance_keeps_its_digits_as_the_loss_shrinks(build, margin):
-    logits, target = converged_logits(200, 30, margin)
+    logits, target = converged_logits(190, 30, margin)
     # The reference's own subtraction would round away the best class's entry.
     lesser = logits < logits.max(axis=1, keepdims=True)
     expected = forward_backward(logits, target, 0)[1]
@@ -247,11 +247,11 @@ def test_no_bit_depends_on_threads_layout_padding_or_neighbours(build, batch, cl
 
 @pytest.mark.parametrize("batch", [1, 3, 12])
 def test_short_utterances_that_need_another_kernel_leave_the_rest_alone(build, batch):
-    logits, targets = random_logits(batch, 270, 30), random_targets(batch, 130, 29)
+    logits, targets = random_logits(batch, 190, 30), random_targets(batch, 150, 29)
     logits[1::4, -1, -1], logits[2::4, :, -1], logits[3::4, :, 1:20] = -np.inf, 30, -1e9
     alone = [run_kernel(*each) for each in zip(logits, targets, strict=True)]
     for threads in (1, 2, 5):
-        problem = problem_of(targets, [270] * batch)
+        problem = problem_of(targets, [190] * batch)
         result = cpu.loss_and_gradient(logits, problem, 1.0, Threads(threads))
         np.testing.assert_equal(list(zip(*result, strict=True)), alone)
 

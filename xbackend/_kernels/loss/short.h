@@ -12,11 +12,10 @@
 
 class ShortLoss {
  public:
-  // Even an untrained model's loss, about frames * log(classes), must be in range. The floor on
-  // the classes keeps what is recorded within the second-level cache.
+  // Even an untrained model's loss should be in range: that of noisy logits, with only one path.
   static bool suits(const Utterance& utterance) {
     return Columns::can_be_dense(utterance, W) && utterance.label_count > 0 &&
-           utterance.frames * __builtin_log2(larger(utterance.classes, 32)) <= kUntrainedOctaves;
+           utterance.frames * (__builtin_log(utterance.classes) + 2.4) < kLargestLoss;
   }
 
   static size_t workspace_bytes(const Utterance& utterance) {
@@ -52,12 +51,11 @@ class ShortLoss {
   using Double = D::Real;
   static constexpr int W = N::kWidth, H = D::kWidth;
 
-  static constexpr int kUntrainedOctaves = 1400;
   // The lead starts high, to use both halves of the range. The room above it is for the spare
   // slots, which count the same paths many times, and for frames that sum to as much as 16/15.
-  static constexpr double kStart = 0x1p768;
-  // All that underflow can take is less than 2^-970, which is nothing beside a total above this.
-  static constexpr double kLeastTotal = 0x1p-900;
+  static constexpr int kStartOctaves = 768;
+  // The total is then above 2^-900, and all that underflow can take from it is less than 2^-970.
+  static constexpr double kLargestLoss = 1150;
   // The blank's posterior is off by about 1e-15. That would show in a smaller loss's gradient.
   static constexpr double kLeastLossPerFrame = 0x1p-26;
 
@@ -140,19 +138,34 @@ class ShortLoss {
     const int frames = utterance_.frames, last = utterance_.label_count - 1;
     emissions_.start(utterance_, {true, utterance_.classes, utterance_.blank}, frames, false);
     for (int k = 0; k < groups_; ++k) clear(k);
-    lead_ = kStart;
+    lead_ = __builtin_ldexp(1, kStartOctaves);
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       if (!emissions_.compute(chunk) || emissions_.table(chunk).exponents) return kUnresolved;
       spread(chunk);
       advance(chunk);
+      if (chunk == 0 && chunks_ > 2 && !looks_in_range()) return kUnresolved;
     }
     total_ = states_[last / W].label[last] + states_[last / W].blank[last];
-    if (total_ < kLeastTotal) return kUnresolved;
-    // A logarithm of the total itself would lose the digits of a loss near 0.
-    const long octaves = __builtin_ilogb(total_);
-    const double loss = emissions_.offset - __builtin_log(__builtin_scalbn(total_, -octaves)) +
-                        (__builtin_ilogb(kStart) - octaves) * Exponential<double>::kLn2;
-    return loss > frames * kLeastLossPerFrame ? loss : kUnresolved;
+    const double loss = loss_of(total_);
+    return in_range(loss) ? loss : kUnresolved;
+  }
+
+  // Taking the exponent out first keeps the digits of a loss near 0.
+  double loss_of(double total) const {
+    int octaves;
+    const double fraction = 2 * __builtin_frexp(total, &octaves);
+    return emissions_.offset - __builtin_log(fraction) +
+           (kStartOctaves + 1 - octaves) * Exponential<double>::kLn2;
+  }
+
+  bool in_range(double loss) const {
+    return loss > utterance_.frames * kLeastLossPerFrame && loss < kLargestLoss;
+  }
+
+  // Guesses from the first chunk, which spares most utterances that would fail a wasted sweep.
+  bool looks_in_range() const {
+    const Group both = states_->label + states_->blank;
+    return in_range(loss_of(lead_ + D::sum(both.even + both.odd)) * utterance_.frames / W);
   }
 
   void backward() {
