@@ -172,7 +172,10 @@ def on_host(
     plain, integers = PlainLoss(), arguments.on_host([*call[:3]])
     if (value := plain.attempt(logits, integers, call, want_gradient, threads)) is not None:
         return value, plain
-    call = call._make([*integers, *call[3:]])  # so that nothing comes from a GPU twice
+    targets, input_lengths, target_lengths = integers  # so that none comes from a GPU twice
+    call = call._replace(
+        targets=targets, input_lengths=input_lengths, target_lengths=target_lengths
+    )
     kernel = HostLoss(Objective.of(logits.shape, call), threads)
     return kernel.forward(logits, want_gradient), kernel
 
