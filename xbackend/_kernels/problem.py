@@ -67,7 +67,7 @@ def run_native(
     logits = with_contiguous_frames(logits)
     inputs = logits, problem.frame_counts, problem.label_counts, problem.labels, problem.blank
     run, limit = getattr(native, function), memory.UNCHECKED_BYTES
-    while True:  # the fast and the wide kernels may each ask once
+    while True:  # each kernel that is tried may ask once
         try:
             run(kernel, *(threads or default_threads()), limit, *inputs, *rest)
             return True

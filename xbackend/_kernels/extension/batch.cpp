@@ -136,7 +136,7 @@ void run_losses(const Batch& batch, const Schedule& schedule, double* losses, Ch
   const auto finish = [&](size_t rank, char* memory, int half) {
     if (utterance(rank).gradient) kernel(rank).sweep_out(memory, half);
   };
-  // What is left of a shared utterance is short, so it comes last and evens out the threads.
+  // Little is left of a shared utterance, so it comes last and evens out the threads.
   run_tasks(batch.threads, schedule.workers, count + shared, [&](size_t task, int worker) {
     const size_t rank = shared + task;
     if (rank >= count) {

@@ -26,8 +26,8 @@ struct Utterance {
   double gap_penalty;
 };
 
-// What a fast kernel returns for an utterance that has NaN or no alignment, or that is beyond its
-// range. A wide kernel, whose exponents are exact sums of digits, then takes that utterance.
+// What a kernel returns for an utterance that has NaN or no alignment, or that is beyond its range.
+// The next kernel then takes it. The last is a wide one, whose exponents are exact sums of digits.
 constexpr double kUnresolved = -HUGE_VAL;
 
 // The loss of one utterance, in steps. The two halves of a sweep may run on different threads.

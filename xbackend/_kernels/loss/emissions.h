@@ -67,8 +67,8 @@ class Frames {
     return reinterpret_cast<R*>(gradient_ + frame * gradient_step_);
   }
 
-  // Lanes past the last frame get that frame's row, so that padding is never touched. Writers go
-  // through the lanes from the last to the first, which leaves the right value in that row.
+  // Lanes past the last frame get that frame's row, so that padding is never touched. A writer must
+  // store those lanes before the frame's own, or subtract 0 for them.
   template <class T, int W>
   XB_INLINE void find_rows(int chunk, T* (&rows)[W]) const {
     XB_UNROLL for (int f = 0; f < W; ++f) {

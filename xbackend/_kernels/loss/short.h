@@ -12,10 +12,10 @@
 
 class ShortLoss {
  public:
-  // Even an untrained model's loss should be in range: that of noisy logits, with only one path.
+  // Even an untrained model's loss should be in range, with only one path.
   static bool suits(const Utterance& utterance) {
     return Columns::can_be_dense(utterance, W) && utterance.label_count > 0 &&
-           utterance.frames * (__builtin_log(utterance.classes) + 2.4) < kLargestLoss;
+           utterance.frames * (__builtin_log(utterance.classes) + kNoisePerFrame) < kLargestLoss;
   }
 
   static size_t workspace_bytes(const Utterance& utterance) {
@@ -56,7 +56,10 @@ class ShortLoss {
   static constexpr int kStartOctaves = 768;
   // The total is then above 2^-900, and all that underflow can take from it is less than 2^-970.
   static constexpr double kLargestLoss = 1150;
-  // The blank's posterior is off by about 1e-15. That would show in a smaller loss's gradient.
+  // Logits from N(0, 4) cost up to 2 nats a frame more than equal ones, and this has some room.
+  static constexpr double kNoisePerFrame = 2.4;
+  // The blank's posterior takes in what trimming drops, which shrinks with the loss, and about
+  // 1e-15 of rounding, which does not. That would show in a smaller loss's gradient.
   static constexpr double kLeastLossPerFrame = 0x1p-26;
 
   // A number for each slot of a group of W. Only an even slot's neighbour is in another lane.
@@ -136,7 +139,8 @@ class ShortLoss {
 
   double forward() {
     const int frames = utterance_.frames, last = utterance_.label_count - 1;
-    emissions_.start(utterance_, {true, utterance_.classes, utterance_.blank}, frames, false);
+    const Columns columns = {/*dense=*/true, utterance_.classes, utterance_.blank};
+    emissions_.start(utterance_, columns, frames, /*reversed=*/false);
     for (int k = 0; k < groups_; ++k) clear(k);
     lead_ = __builtin_ldexp(1, kStartOctaves);
     for (int chunk = 0; chunk < chunks_; ++chunk) {
@@ -286,9 +290,9 @@ class ShortLoss {
       }
       label_sums[f / H][f % H] = sum;
     }
-    Tile::Half* const of_blank = reinterpret_cast<Tile::Half*>(sums_ + utterance_.blank);
+    Tile::Half* const blank_sums = reinterpret_cast<Tile::Half*>(sums_ + utterance_.blank);
     XB_UNROLL for (int h = 0; h < 2; ++h)
-      of_blank[h] = __builtin_convertvector(1 - D::sums(label_sums[h]), Tile::Half);
+      blank_sums[h] = __builtin_convertvector(1 - D::sums(label_sums[h]), Tile::Half);
   }
 
   void collect(Range range) {
