@@ -125,10 +125,10 @@ def utterances(draw):
 @st.composite
 def short_utterances(draw):
     """(logits, target, blank) for the short kernel, with many repeats and few frames to spare."""
-    classes = draw(st.sampled_from([16, 17, 28, 32]))
+    classes = draw(st.sampled_from([2, 3, 7, 12, 16, 17, 28, 32]))
     blank = draw(st.integers(0, classes - 1))
     count = draw(st.sampled_from([1, 4, 8, 9, 16, 17, 32]) | st.integers(1, 95))
-    seed, used = draw(st.integers(0, 999)), draw(st.sampled_from([2, 3, classes]))
+    seed, used = draw(st.integers(0, 999)), min(classes, draw(st.sampled_from([2, 3, 32])))
     target = ((random_targets(1, count, used, seed)[0] + blank) % classes).tolist()
     frames = min(195, frames_needed(target) + draw(st.integers(0, 17) | st.integers(0, 190)))
     logits = random_logits(frames, classes, seed=seed) * draw(st.sampled_from([0, 0.5, 1, 3]))

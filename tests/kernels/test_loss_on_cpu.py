@@ -99,10 +99,13 @@ def test_a_short_utterance_is_exact_on_both_sides_of_the_range_of_a_double(build
 
 @pytest.mark.parametrize("count", [1, 17])
 @pytest.mark.parametrize("blank_share", [0.5, 0.94, 0.999])
-def test_the_spare_slots_of_a_short_utterance_do_not_overflow(build, count, blank_share):
-    logits = np.zeros((220, 16), np.float32)
-    logits[:, 0] = math.log(15 * blank_share / (1 - blank_share))
-    target = random_targets(1, count, 16)[0]
+@pytest.mark.parametrize("frames, classes", [(220, 16), (370, 2)])
+def test_the_spare_slots_of_a_short_utterance_do_not_overflow(
+    build, frames, classes, count, blank_share
+):
+    logits = np.zeros((frames, classes), np.float32)
+    logits[:, 0] = math.log((classes - 1) * blank_share / (1 - blank_share))
+    target = random_targets(1, count, classes)[0]
     assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
 
 

@@ -12,9 +12,8 @@ struct Columns {
   int count, blank;
   int32_t* classes;  // each column's class, unless dense
 
-  static XB_INLINE bool can_be_dense(const Utterance& utterance, int lanes) {
-    return utterance.normalize && utterance.classes >= lanes &&
-           utterance.classes <= smaller(256, 64 + utterance.label_count);
+  static XB_INLINE bool can_be_dense(const Utterance& utterance) {
+    return utterance.normalize && utterance.classes <= smaller(256, 64 + utterance.label_count);
   }
 };
 
@@ -318,6 +317,10 @@ class Emissions : public Frames<R> {
     const ptrdiff_t classes = classes_, ahead = W * logits_step_;
     Real* const scores = scores_;
     Extremes extremes = Extremes::of_none();
+    if (classes < W) {  // a row does not fill a vector
+      for (ptrdiff_t v = 0; v < classes; ++v) extremes.see(scores[v] = N::across(rows, v));
+      return extremes;
+    }
     for (ptrdiff_t next = 0; next < classes; next += W) {
       const ptrdiff_t v = smaller(next, classes - W);
       Real tile[W];
@@ -398,6 +401,15 @@ class Emissions : public Frames<R> {
     const ptrdiff_t classes = classes_, ahead = -W * gradient_step_;
     R* rows[W];
     find_rows(chunk, rows);
+    if (classes < W) {
+      for (ptrdiff_t v = 0; v < classes; ++v) {
+        R values[W];
+        N::store(values, column(v));
+        XB_UNROLL for (int f = W - 1; f >= 0; --f)
+          rows[f][v] = values[f];
+      }
+      return;
+    }
     for (ptrdiff_t next = 0; next < classes; next += W) {
       const ptrdiff_t v = smaller(next, classes - W);
       Real tile[W];

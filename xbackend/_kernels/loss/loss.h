@@ -46,7 +46,7 @@ class Loss {
   void reserve(Arena& arena, const Utterance& utterance) {
     utterance_ = utterance;
     const int classes = utterance.classes, frames = utterance.frames;
-    columns_.dense = E::kCanBeDense && Columns::can_be_dense(utterance, W);
+    columns_.dense = E::kCanBeDense && Columns::can_be_dense(utterance);
     const int max_columns = columns_.dense ? classes : smaller(classes, utterance.label_count + 1);
     columns_.classes = arena.take<int32_t>(max_columns);
     column_of_ = arena.take<int32_t>(columns_.dense ? 0 : classes);

@@ -14,7 +14,7 @@ class ShortLoss {
  public:
   // Even an untrained model's loss should be in range, with only one path.
   static bool suits(const Utterance& utterance) {
-    return Columns::can_be_dense(utterance, W) && utterance.label_count > 0 &&
+    return Columns::can_be_dense(utterance) && utterance.label_count > 0 &&
            utterance.frames * (__builtin_log(utterance.classes) + kNoisePerFrame) < kLargestLoss;
   }
 
