@@ -43,13 +43,14 @@ void clear_padding(const Utterance& utterance, size_t number_bytes) {
 
 // How many of the costliest utterances get two threads each: those that would keep the other
 // threads waiting, and in a small batch those that do not divide among the threads.
-size_t count_shared(const Batch& batch, const Schedule& schedule) {
+size_t count_shared(const Batch& batch, const Schedule& schedule,
+                    const std::vector<const LossKernel*>& kernels) {
   const size_t workers = schedule.workers, count = schedule.order.size();
   if (workers == 1) return 0;
   size_t shared = count < 4 * workers ? count % workers : 0;
   const auto costs = [&](size_t rank) { return cost(batch.utterances[schedule.order[rank]]); };
   while (shared < count && costs(shared) > 1.1 * schedule.total_cost / workers) ++shared;
-  while (shared > 0 && costs(shared - 1) == 0) --shared;
+  while (shared > 0 && (costs(shared - 1) == 0 || !kernels[shared - 1]->splits)) --shared;
   return shared;
 }
 
@@ -103,11 +104,12 @@ const Kernel& narrowest(const Kernel* kernels, const Utterance& utterance) {
 // Gives each utterance the kernel that `choose` returns for it.
 template <class Choose>
 void run_losses(const Batch& batch, const Schedule& schedule, double* losses, Choose choose) {
-  const size_t count = schedule.order.size(), shared = count_shared(batch, schedule);
+  const size_t count = schedule.order.size();
   const auto utterance = [&](size_t i) -> auto& { return batch.utterances[schedule.order[i]]; };
   std::vector<const LossKernel*> kernels(count);
   for (size_t rank = 0; rank < count; ++rank) kernels[rank] = choose(utterance(rank));
   const auto kernel = [&](size_t i) -> auto& { return *kernels[i]; };
+  const size_t shared = count_shared(batch, schedule, kernels);
 
   // Each shared utterance has a workspace of its own, and the others use their worker's.
   std::vector<size_t> starts(shared + 1);

@@ -58,7 +58,8 @@ bool is_short(const Utterance& utterance) {
 }
 
 template <class L>
-constexpr LossKernel kLoss = {L::workspace_bytes, L::prepare, L::sweep_in, L::join, L::sweep_out};
+constexpr LossKernel kLoss = {L::workspace_bytes, L::prepare,   L::sweep_in,
+                              L::join,            L::sweep_out, !std::is_same_v<L, ShortLoss>};
 
 // A wide search needs one more digit, for the fraction.
 template <class R, int kDigits>

@@ -37,6 +37,7 @@ struct LossKernel {
   void (*sweep_in)(char* workspace, int half);
   double (*join)(char* workspace);
   void (*sweep_out)(char* workspace, int half);
+  bool splits;  // if not, the first half does all the work
 };
 
 // Viterbi. `run` writes each frame's lattice state (2i + 1 is label i, the even ones are blanks)
