@@ -126,7 +126,7 @@ def variants(options):
     surroundings["one thread"] = on_one_thread
     surroundings["after a matmul"] = lambda: contextlib.nullcontext(lambda: square @ square)
     rows = {}
-    for shape in SHAPES:
+    for shape in [*SHAPES, (64, 100, 20, 12)]:  # the last has fewer classes than AVX-512 has lanes
         batch = contenders.Batch.random(*shape)
         time_major = dataclasses.replace(batch, logits=batch.logits.swapaxes(0, 1).copy())
         runs = dict.fromkeys(surroundings, contenders.xbackend_torch(batch))
@@ -218,7 +218,7 @@ def awkward_inputs(options):
 
     rows = {}
     makers = {"xbackend": contenders.xbackend_torch, "PyTorch": contenders.torch_own}
-    for shape in [(16, 400, 80, 500), (8, 800, 250, 32)]:
+    for shape in [SHAPES[0], (16, 400, 80, 500), (8, 800, 250, 32), SHAPES[-1]]:
         for name, batch in contenders.Batch.awkward(*shape).items():
             times = race({each: make(batch) for each, make in makers.items()}, rounds=3)
             row = rows[f"{label(shape)}: {name}"] = times
