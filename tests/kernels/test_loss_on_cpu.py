@@ -314,6 +314,15 @@ def test_the_wide_kernel_equals_the_textbook_recursion(build, case, offset):
     assert_matches(run_kernel(*case), forward_backward(*case))
 
 
+@pytest.mark.parametrize("count", [31, 32, 63, 64, 127, 128, 300])
+@pytest.mark.parametrize("spare_frames", [0, 9, 700])
+def test_the_wide_kernel_carries_paths_from_band_to_band(build, count, spare_frames):
+    target = random_targets(1, count, 5)[0].tolist()
+    logits = random_logits(frames_needed(target) + spare_frames, 5)
+    logits[len(logits) // 2] -= 3e4
+    assert_matches(run_kernel(logits, target), forward_backward(logits, target, 0))
+
+
 @examples(100)
 @given(tiny_utterances(), st.data())
 def test_logits_of_every_magnitude_at_once_equal_the_sum_over_paths(kernel, case, data):

@@ -7,6 +7,7 @@
 #define XB_TARGET "avx512f,avx512dq,avx512bw,avx512vl,avx2,fma"
 #define XB_X86(name) _mm512_##name
 #define XB_X86_FMA
+#define XB_X86_MASKS
 #endif
 #include "instruction_set.h"
 #endif

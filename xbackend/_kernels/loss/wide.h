@@ -50,8 +50,9 @@ struct WideLattice : Lattice<double> {
     planes = 1 + utterance.digits->count;
     huge_count_ = utterance.digits->huge_count;
     zeros_ = arena.take<Slots>(size_t(1 + vectors) * planes);
-    leads_ = arena.take<Leads>(vectors);
-    tiles_ = arena.take<Real>(size_t(vectors) * W * planes);
+    leads_ = arena.take<Leads>(kBand);
+    tiles_ = arena.take<Real>(kBand * W * planes);
+    edges_ = arena.take<Real>((W + 1) * planes);
   }
 
   XB_INLINE Paths meet(Real Slots::*state, unsigned i, const WideLattice& other, unsigned j) const {
@@ -78,21 +79,28 @@ struct WideLattice : Lattice<double> {
 
   void floor_exponents() {}  // these cannot wrap
 
+  // A band of vectors takes all the steps while it is in the first-level cache.
   void advance(WideTable table, int blank, Range range, int steps, Ratios* ratios) {
-    for (ptrdiff_t p = 0; p < planes; ++p) {
-      spread(table.planes + p * table.columns, range, tiles_ + p * range.size() * W);
-    }
-    // The planes of a few masks stay in registers if their number is a constant.
-    switch (planes) {
-      case 2: return advance<2>(table, blank, range, steps, ratios);
-      case 3: return advance<3>(table, blank, range, steps, ratios);
-      case 4: return advance<4>(table, blank, range, steps, ratios);
-      case 5: return advance<5>(table, blank, range, steps, ratios);
-      default: return advance<0>(table, blank, range, steps, ratios);
+    for (int first = range.first; first < range.end; first += kBand) {
+      const Range band = range.within({first, first + kBand});
+      for (ptrdiff_t p = 0; p < planes; ++p) {
+        spread(table.planes + p * table.columns, band, tiles_ + p * band.size() * W);
+      }
+      // The planes of a few masks stay in registers if their number is a constant.
+      switch (planes) {
+        case 2: advance<2>(table, blank, range, band, steps, ratios); break;
+        case 3: advance<3>(table, blank, range, band, steps, ratios); break;
+        case 4: advance<4>(table, blank, range, band, steps, ratios); break;
+        case 5: advance<5>(table, blank, range, band, steps, ratios); break;
+        default: advance<0>(table, blank, range, band, steps, ratios);
+      }
     }
   }
 
  private:
+  static constexpr int kBand = 16;
+  // Mantissas are made normal once a chunk. A step moves two of them apart by less than 2^4.
+  static constexpr int kNegligibleLead = N::kNegligible + 4 * W;
   // Adding this to a whole number of octaves leaves that number in the low bits.
   static constexpr double kRounder = 0x1.8p52 * kDigitScale;
 
@@ -106,11 +114,11 @@ struct WideLattice : Lattice<double> {
   // The mantissas of a sum's two terms, when both have the larger exponent. `lead` is a's exponent
   // less b's, or NaN if both are -inf.
   static XB_INLINE Terms aligned(Real a, Real b, Real lead) {
-    const Real most = N::all(N::kNegligible * kDigitScale);
-    lead = N::min(N::max(lead, -most), most);
-    const Real behind = N::min(lead, Real{});
-    return {shifted<N>(a, N::bits(behind + kRounder)),
-            shifted<N>(b, N::bits((behind - lead) + kRounder))};
+    const Real most = N::all(kNegligibleLead * kDigitScale);
+    const Int shift = N::to_exponent_field(N::bits(N::min(N::max(lead, -most), most) + kRounder));
+    using Words = Lanes<float>::Int;  // AVX2 has no maximum of longer integers
+    const Int ahead = Int(Lanes<float>::max(Words(shift), Words{}));
+    return {N::from_bits(N::bits(a) + (shift - ahead)), N::from_bits(N::bits(b) - ahead)};
   }
 
   // Makes a mantissa normal, and returns what its last digit gains by that.
@@ -130,19 +138,37 @@ struct WideLattice : Lattice<double> {
     }
   }
 
-  // One loop for both the digits and the mantissas would be a chain too long to overlap the next.
   template <int kPlanes>  // or 0 for any number
-  void advance(WideTable table, int blank, Range range, int steps, Ratios* ratios) {
-    const ptrdiff_t width = range.size(), planes = kPlanes ? kPlanes : this->planes;
+  void advance(WideTable table, int blank, Range range, Range band, int steps, Ratios* ratios) {
+    const ptrdiff_t planes = kPlanes ? kPlanes : this->planes;
     for (int f = 0; f < steps; ++f) {
       Real of_blank[1 + Digits::kMost];
       for (int p = 0; p < planes; ++p) {
         of_blank[p] = N::all(table.planes[p * table.columns + blank][f]);
       }
-      const Real* const row = tiles_ + f * width;
-      advance_digits<kPlanes>(range, of_blank, row);
-      advance_mantissas(range, planes, *of_blank, row, ratios ? ratios + f * width : nullptr);
+      const Real* const row = tiles_ + f * band.size();
+      const ptrdiff_t place = ptrdiff_t(f) * range.size() + (band.first - range.first);
+      pass_edge(range, band, planes, f);
+      // One loop for both would be a chain too long to overlap the next.
+      advance_digits<kPlanes>(band, of_blank, row);
+      advance_mantissas(band, planes, *of_blank, row, ratios ? ratios + place : nullptr);
     }
+    for (int k = band.first; k < band.end; ++k) {
+      Slots* const now = slots + k * planes;
+      now[planes - 1].blank += take_octaves(now->blank);
+      now[planes - 1].label += take_octaves(now->label);
+    }
+    pass_edge(range, band, planes, steps);
+  }
+
+  // The band on the left is ahead. This sets its last labels to what they were after `steps` steps,
+  // and keeps the same of this band for the next one.
+  XB_INLINE void pass_edge(Range range, Range band, ptrdiff_t planes, int steps) {
+    Real* const edge = edges_ + steps * planes;
+    Slots* const left = slots + (band.first - 1) * planes;
+    const Slots* const last = slots + (band.end - 1) * planes;
+    for (int p = 0; band.first > range.first && p < planes; ++p) left[p].label = edge[p];
+    for (int p = 0; band.end < range.end && p < planes; ++p) edge[p] = last[p].label;
   }
 
   // These two go from the right, so that each vector's left neighbour still holds the frame before.
@@ -152,30 +178,29 @@ struct WideLattice : Lattice<double> {
     Slots* const cells = slots + range.first * planes;
     const Int* const repeat = repeats + range.first;
     Leads* const leads = leads_;
-    Real previous[1 + Digits::kMost];
+    Real others[1 + Digits::kMost];
     for (ptrdiff_t k = width - 1; k >= 0; --k) {
       Slots* const now = cells + k * planes;
       const Slots* const left = now - planes;
-      // One pass over the digits compares the terms of both sums.
+      // Each sum compares its terms' digits, and then takes those of the larger.
       const Real none = -Real{};  // adding to -0 takes no instruction, but adding to 0 does
-      Real previous_over_blank = none, label_over_blank = none, label_over_previous = none;
+      Real previous_over_blank = none, label_over_others = none;
       for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
-        previous[p] = N::left_neighbours(left[p].label, now[p].label);
-        previous_over_blank += previous[p] - now[p].blank;
-        label_over_blank += now[p].label - now[p].blank;
-        label_over_previous += now[p].label - previous[p];
+        others[p] = N::left_neighbours(left[p].label, now[p].label);
+        previous_over_blank += others[p] - now[p].blank;
       });
       const Int enters = previous_over_blank > 0, skips = enters & ~repeat[k];
-      const Real label_over_others = N::select(skips, label_over_previous, label_over_blank);
-      const Int stays = label_over_others > 0;
-      leads[k] = {previous_over_blank, label_over_others};
-
-      // A second pass gives each sum the digits of its larger term.
       for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
-        const Real of_others = N::select(skips, previous[p], now[p].blank);
-        now[p] = {N::select(enters, previous[p], now[p].blank) + of_blank[p],
-                  N::select(stays, now[p].label, of_others) + row[p * width * W + k]};
+        const Real previous = others[p], blank = now[p].blank;
+        now[p].blank = N::select(enters, previous, blank) + of_blank[p];
+        others[p] = N::select(skips, previous, blank);
+        label_over_others += now[p].label - others[p];
       });
+      const Int stays = label_over_others > 0;
+      for_digits<kPlanes>(planes, [&](ptrdiff_t p) {
+        now[p].label = N::select(stays, now[p].label, others[p]) + row[p * width * W + k];
+      });
+      leads[k] = {previous_over_blank, label_over_others};
     }
   }
 
@@ -191,10 +216,7 @@ struct WideLattice : Lattice<double> {
       const Real others = N::select(repeat[k], now->blank, entered + waited);
       const auto [stayed, arrived] = aligned(now->label, others, leads[k].label_over_others);
       if (ratios) ratios[k] = {entered / waited, stayed / arrived};
-      Real blank = (entered + waited) * of_blank, label = (stayed + arrived) * row[k];
-      now[planes - 1].blank += take_octaves(blank);
-      now[planes - 1].label += take_octaves(label);
-      *now = {blank, label};
+      *now = {(entered + waited) * of_blank, (stayed + arrived) * row[k]};
     }
   }
 
@@ -202,6 +224,7 @@ struct WideLattice : Lattice<double> {
   Slots* zeros_;
   Leads* leads_;
   Real* tiles_;  // one for each plane of a table
+  Real* edges_;  // by step, then by plane
 };
 
 // The columns are always the target's classes, and the softmax runs along each frame.

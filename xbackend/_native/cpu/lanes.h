@@ -52,6 +52,8 @@ struct Lanes : Format<R> {
 #ifdef XB_X86_BLEND  // GCC would compare the mask with 0 again before each blend
     if constexpr (kSingle) return XB_X86(blendv_ps)(b, a, from_bits(mask));
     else return XB_X86(blendv_pd)(b, a, from_bits(mask));
+#elif defined(XB_X86_MASKS)  // only this form becomes one masked move
+    return mask < 0 ? a : b;
 #else
     return from_bits((bits(a) & mask) | (bits(b) & ~mask));
 #endif
