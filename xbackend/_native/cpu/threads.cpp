@@ -87,10 +87,11 @@ class TaskQueue {
   std::atomic<int> next_worker_{0};
 };
 
-// Waking a sleeping thread takes about as long as a small batch does.
+// Waking a sleeping thread takes about as long as a small batch does. The wait is long enough for
+// Chainer's own Python between two calls, and it yields the core to any other work.
 template <class Ready>
 void spin_briefly(Ready ready) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
   while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
 }
 
