@@ -50,6 +50,9 @@ class ShortLoss {
   using Real = N::Real;
   using Double = D::Real;
   static constexpr int W = N::kWidth, H = D::kWidth;
+  // A group stays in registers for this many frames, since a trip through memory is slower than a
+  // step. AVX-512 has twice the registers.
+  static constexpr int kFrames = W == 16 ? 4 : 2;
 
   // The lead starts high, to use both halves of the range. The room above it is for the spare
   // slots, which count the same paths many times, and for frames that sum to as much as 16/15.
@@ -223,9 +226,7 @@ class ShortLoss {
     }
   }
 
-  // A group stays in registers for a few frames, since a trip through memory is slower than a step.
   void advance(int chunk) {
-    constexpr int kFrames = 2;
     const Range range = reachable(chunk);
     const Real& of_blanks = emissions_.table(chunk).probabilities[utterance_.blank];
     const Group* const skips = skips_;
@@ -274,21 +275,26 @@ class ShortLoss {
     States* const states = states_;
     Tile* const posteriors = posteriors_;
     Double label_sums[2][H];
-    XB_UNROLL for (int f = W - 1; f >= 0; --f) {
-      const Double of_blank = D::all(of_blanks[f]);
-      Double after = {}, sum = {};
+    XB_UNROLL for (int start = W - kFrames; start >= 0; start -= kFrames) {
+      Double of_blank[kFrames], after[kFrames] = {}, sum[kFrames] = {};
+      XB_UNROLL for (int j = 0; j < kFrames; ++j)
+        of_blank[j] = D::all(of_blanks[start + j]);
       for (ptrdiff_t k = range.end - 1; k >= range.first; --k) {
-        const States now = states[k];
-        const Group posterior = record[k].labels[f] * now.label;
-        const Group label = now.label * record[k].probabilities.get(f);
-        const Group blank = now.blank * of_blank;
-        const Group next = {label.odd, D::right_neighbours(label.even, after)};
-        after = label.even;
-        states[k] = {next.multiply_add(skips[k], label + blank), blank + next};
-        posteriors[k].set(f, posterior);
-        sum += posterior.even + posterior.odd;
+        States now = states[k];
+        XB_UNROLL for (int j = kFrames - 1; j >= 0; --j) {
+          const Group posterior = record[k].labels[start + j] * now.label;
+          const Group label = now.label * record[k].probabilities.get(start + j);
+          const Group blank = now.blank * of_blank[j];
+          const Group next = {label.odd, D::right_neighbours(label.even, after[j])};
+          after[j] = label.even;
+          now = {next.multiply_add(skips[k], label + blank), blank + next};
+          posteriors[k].set(start + j, posterior);
+          sum[j] += posterior.even + posterior.odd;
+        }
+        states[k] = now;
       }
-      label_sums[f / H][f % H] = sum;
+      XB_UNROLL for (int j = 0; j < kFrames; ++j)
+        label_sums[(start + j) / H][(start + j) % H] = sum[j];
     }
     Tile::Half* const blank_sums = reinterpret_cast<Tile::Half*>(sums_ + utterance_.blank);
     XB_UNROLL for (int h = 0; h < 2; ++h)
