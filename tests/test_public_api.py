@@ -1,4 +1,4 @@
-"""Pins the public names and signatures. A release may add to them, and may change none."""
+"""Pins the public names and signatures. A change that breaks a program goes in CHANGELOG.md."""
 
 import dataclasses
 import inspect
@@ -51,14 +51,14 @@ SIGNATURES = {
     "counts=None, sync_batch_norm=False, buffers=None, ema=None",
     "Updater.set_options": "self, **options",
     "Updater.averaged": "self",
+    "Updater.sync": "self",
     "Ratio": "numerator, denominator",
     "Batches.of": "batches, *, shuffle=False, seed=0",
     "predict": "model, fn, batches, *, world=None, collate=None, keep_on_host=()",
     "check_split": "model, loss_fn, examples, *, collate=None, counts=None, parts=2, "
     "keep_on_host=()",
     "Updater.update": "self, *batches, sharded=False, collated=False",
-    "Updater.run": "self, batches, *, accum_grad=1, sharded=False, prefetch=False, "
-    "collated=False, workers=0",
+    "Updater.run": "self, batches, *, accum_grad=1, sharded=False, collated=False, workers=0",
     "Updater.evaluate": "self, batches, *, sharded=False, collated=False, workers=0, collate=None",
     "Loss": "value, weight=None, stats=None",
     "Batches": "examples, *, batch_size=None, max_frames=None, length=None, shuffle=False, seed=0",

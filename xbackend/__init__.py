@@ -9,7 +9,8 @@ from xbackend._backends.torch_backend import ctc_export as _ctc_export
 from xbackend._checkpoints.averaging import average_checkpoints
 from xbackend._checkpoints.comparison import Comparison, compare
 from xbackend._checkpoints.convert.counterparts import register_layer
-from xbackend._checkpoints.saving import load, save
+from xbackend._checkpoints.loading import load
+from xbackend._checkpoints.saving import save
 from xbackend._core.devices import Device
 from xbackend._core.host import pad, to_numpy
 from xbackend._core.placement import asarray, device, device_of, to_device

@@ -109,10 +109,8 @@ def test_a_wrong_gradient_is_an_error(plant):
 @pytest.mark.chainer
 def test_replicas_that_do_not_combine_are_an_error(plant):
     plant("""
-        from xbackend._backends.chainer_backend import engine
-        own = engine._flat_gradient
-        flats = iter([1, 0])
-        engine._flat_gradient = lambda *arguments: own(*arguments) * next(flats)
+        from xbackend._backends.chainer_backend import parallel_updater
+        parallel_updater._Model.addgrads = lambda self, other: None
     """)
     assert "wrong numbers" in trial("reduce", "trial", "chainer", ["cpu", "cpu"])["trial"].message
 

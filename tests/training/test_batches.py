@@ -1,6 +1,5 @@
 import itertools
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -103,45 +102,24 @@ class Corpus:
         return self.data[index]
 
 
-def fetch_and_train(world, prefetch):
+def fetch_and_train(world):
     corpus = Corpus()
     updater = toys.updater(world)
     batches = xb.Batches(corpus, batch_size=2, shuffle=True)
-    weights = [step.weight for step in updater.run(batches, accum_grad=2, prefetch=prefetch)]
+    weights = [step.weight for step in updater.run(batches, accum_grad=2)]
     return weights, corpus.fetched, toys.state(updater.model), batches.epoch
 
 
-@pytest.mark.parametrize("prefetch", [False, True])
-def test_each_rank_loads_only_its_share(pair, prefetch):
-    _, _, expected, _ = fetch_and_train(toys.alone(pair.backend), False)
-    results = pair(fetch_and_train, prefetch)
+def test_each_rank_loads_only_its_share(pair):
+    _, _, expected, _ = fetch_and_train(toys.alone(pair.backend))
+    results = pair(fetch_and_train)
     assert sorted(index for _, fetched, _, _ in results for index in fetched) == list(range(10))
     for weights, _, state, epoch in results:
         assert (weights, epoch) == ([4, 4, 2], 1)
         toys.assert_same(state, expected, 1e-12)
 
 
-def test_prefetch_works_ahead_but_the_position_counts_only_steps_taken(backend):
-    second_is_ready, collated = threading.Event(), []
-
-    def collate(ids):
-        collated.append(ids)
-        if ids == [2, 3]:
-            second_is_ready.set()
-        return toys.collate(toys.examples(2))
-
-    updater = toys.updater(toys.alone(backend), collate=collate)
-    batches = xb.Batches(range(8), batch_size=2)
-    for _ in updater.run(batches, prefetch=True):
-        assert second_is_ready.wait(30)
-        break
-    assert collated == [[0, 1], [2, 3]]
-    assert list(batches) == [[2, 3], [4, 5], [6, 7]]
-    assert not [each for each in threading.enumerate() if "prefetch" in each.name]
-
-
-@pytest.mark.parametrize("prefetch", [False, True])
-def test_a_failed_step_does_not_use_up_its_batch(backend, prefetch):
+def test_a_failed_step_does_not_use_up_its_batch(backend):
     def collate(ids):
         if 2 in ids:
             raise OSError("unreadable")
@@ -149,15 +127,16 @@ def test_a_failed_step_does_not_use_up_its_batch(backend, prefetch):
 
     batches = xb.Batches(range(6), batch_size=2)
     with pytest.raises(OSError, match="unreadable"):
-        list(toys.updater(toys.alone(backend), collate=collate).run(batches, prefetch=prefetch))
+        list(toys.updater(toys.alone(backend), collate=collate).run(batches))
     assert list(batches) == [[2, 3], [4, 5]]
 
 
-def test_a_load_in_the_loop_takes_the_run_back(backend, tmp_path):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_load_in_the_loop_takes_the_run_back(backend, tmp_path, workers):
     updater = toys.updater(toys.alone(backend))
     batches = xb.Batches(toys.examples(8), batch_size=2, shuffle=True)
     steps = []
-    for step in updater.run(batches, prefetch=True):
+    for step in updater.run(batches, workers=workers):
         steps.append((step.step, step.loss))
         if len(steps) == 1:
             xb.save(tmp_path / "saved", updater, batches=batches)
@@ -173,11 +152,11 @@ def draw_from_the_source(world, how):
 
     xb.seed(0)
     updater = toys.updater(world, collate=lambda share: toys.collate(toys.examples(len(share))))
-    updater.evaluate(source()) if how == "evaluate" else list(updater.run(source(), prefetch=True))
+    updater.evaluate(source()) if how == "evaluate" else list(updater.run(source(), workers=1))
     return random.getrandbits(32)
 
 
-@pytest.mark.parametrize("how", ["evaluate", "prefetch"])
+@pytest.mark.parametrize("how", ["evaluate", "workers"])
 def test_a_source_of_batches_draws_from_the_programs_own_stream(ranks, how):
     stream = random.Random(0)
     assert ranks(draw_from_the_source, how) == [[stream.getrandbits(32) for _ in range(11)][-1]] * 2
@@ -190,7 +169,7 @@ def test_a_source_that_fails_loses_no_step_before_it(backend):
 
     updater = toys.updater(toys.alone(backend))
     with pytest.raises(OSError, match="unreadable"):
-        list(updater.run(source(), prefetch=True))
+        list(updater.run(source(), workers=1))
     assert updater.step == 1
 
 

@@ -51,14 +51,30 @@ def averaged(world, rules, saved):
 
 
 @pytest.mark.parametrize("saved", [True, False])
-@pytest.mark.parametrize("rules", [None, {"level": "mean"}])
-def test_a_running_mean_is_that_of_one_device(pair, rules, saved):
-    for left, said in pair(averaged, rules, saved):
+def test_a_running_mean_is_that_of_one_device(pair, saved):
+    for left, said in pair(averaged, {"level": "mean"}, saved):
         assert left["level"] == pytest.approx(0.25 * ROWS[:5].mean(0) + 0.5 * ROWS[0], rel=1e-12)
-        assert len(said) == (rules is None)
-        assert all(
-            word in text for text in said for word in ("level", "'mean'", "'sum'", "'local'")
-        )
+        assert not said
+
+
+def without_a_rule(world, method, saved):
+    def loss_fn(model, x):
+        track_mean(model, x, None)
+        return mean(model.layer(x) ** 2)
+
+    model = model_with(world.backend, saved, level=np.zeros(3))
+    updater = toys.updater(world, loss_fn=loss_fn, collate=np.array, made=model)
+    before = toys.state(model)
+    with pytest.raises(xb.XBackendError, match=r"buffer level .*'mean'.*'sum'.*'local'"):
+        updater.update(list(ROWS)) if method == "update" else updater.evaluate([list(ROWS)])
+    toys.assert_same(toys.state(model), before)
+    return updater.step, xb.to_numpy(model.level).tolist()
+
+
+@pytest.mark.parametrize("saved", [True, False])
+@pytest.mark.parametrize("method", ["update", "evaluate"])
+def test_a_buffer_that_is_left_different_needs_a_rule(pair, method, saved):
+    assert pair(without_a_rule, method, saved) == [(0, [0, 0, 0])] * pair.size
 
 
 def count_uses(model, x, ids):
@@ -70,11 +86,9 @@ def counted(world, rules):
     return run(world, count_uses, [IDS] * 3, rules, uses=np.array([2**40, 0]), calls=np.array(0))
 
 
-def test_counts_add_up_when_asked_and_warn_otherwise(job):
+def test_counts_add_up_when_asked_and_one_that_all_leave_alike_needs_no_rule(job):
     for left, said in job(counted, {"uses": "sum"}):
         assert (left, said) == ({"uses": [2**40 + 9, 6], "calls": 3}, [])
-    for left, said in job(counted, None):
-        assert left["calls"] == 3 and len(said) == (job.replicas > 1)
 
 
 def carry(world, rules, rows, steps):

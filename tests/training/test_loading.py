@@ -253,26 +253,6 @@ def test_evaluate_takes_another_collate_and_workers(backend):
         assert result.loss == pytest.approx(expected, rel=1e-12)
 
 
-def test_draws_on_the_prefetching_thread_never_repeat(backend):
-    draws = []
-
-    def collate(share):
-        draws.append(random.random())
-        return toys.collate(DATA[:1])
-
-    def source():
-        for index in range(40):
-            time.sleep(0.001)
-            yield [index]
-
-    updater = toys.updater(toys.alone(backend), collate=collate)
-    for _ in updater.run(source(), prefetch=True):
-        random.random()
-    stream = random.Random()
-    stream.setstate(random.getstate())
-    assert len({*draws, stream.random()}) == 41
-
-
 def recognise(world, form):
     def fn(model, batch):
         outputs = model(batch["x"])

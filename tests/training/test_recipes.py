@@ -1,7 +1,5 @@
 """Moving averages, decay, groups of parameters and lists of optimizers."""
 
-import warnings
-
 import numpy as np
 import pytest
 from builders import toys
@@ -45,9 +43,11 @@ def with_average(world):
 
 @pytest.mark.pytorch
 def test_the_moving_average_follows_the_steps_that_are_taken(pair):
-    expected, *states = plain(3, lambda m, optim: [optim.SGD(m.parameters(), 0.1)])
-    for state in states:
-        expected = {name: 0.75 * expected[name] + 0.25 * state[name] for name in state}
+    _, *states = plain(3, lambda m, optim: [optim.SGD(m.parameters(), 0.1)])
+    expected = {
+        name: np.average([each[name] for each in states], 0, [0.75**2, 0.75, 1])
+        for name in states[0]
+    }
     reference = toys.updater(toys.alone("pytorch"))
     xb.set_state(reference.model, expected)
     for average, loss, after in pair(with_average):
@@ -219,7 +219,7 @@ def test_a_group_that_was_added_under_a_schedule_resumes_at_its_ratio(tmp_path):
 
 
 @pytest.mark.pytorch
-def test_lr_scale_leaves_a_scheduler_its_own_rates_and_a_plateau_is_pointed_to_it():
+def test_lr_scale_leaves_a_scheduler_its_own_rates():
     import torch
 
     updater = torch_updater(lambda m, optim: optim.SGD(m.parameters(), 0.125))
@@ -229,14 +229,24 @@ def test_lr_scale_leaves_a_scheduler_its_own_rates_and_a_plateau_is_pointed_to_i
     )
     updater.lr_scale = 0.5
     assert [step.lr for step in updater.run([DATA] * 3)] == [1 / 16, 1 / 32, 1 / 64]
-    scheduled = toys.updater(toys.alone("pytorch"), schedule=lambda step: 0.1)
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(scheduled.optimizer, patience=0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for _ in scheduled.run([DATA] * 2):
-            plateau.step(1.0)
-    with pytest.warns(UserWarning, match="lr_scale"):
-        scheduled.update(DATA)
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_cut_on_a_plateau_holds_under_a_schedule(tmp_path, resumes):
+    import torch
+
+    updater = recipe("pytorch", lambda step: step / 64)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(updater.optimizer, factor=0.5, patience=0)
+    for _ in updater.run([DATA] * 3):
+        plateau.step(1.0)
+    if resumes:
+        xb.save(tmp_path / "a", updater)
+        xb.load(tmp_path / "a", updater := recipe("pytorch", lambda step: step / 64))
+    assert [step.lr for step in updater.run([DATA] * 2)] == [4 / 256, 5 / 256]
+    assert updater.lr_scale == 0.25
+    rates = [group["lr"] for group in updater.optimizer.param_groups]
+    assert rates == pytest.approx([5 / 256, 1 / 256, 5 / 256], rel=1e-12)
 
 
 def refusals(world, path):

@@ -109,16 +109,27 @@ def test_replicas_start_from_rank_0_and_synchronise_without_world(pair):
         toys.assert_same(state, toys.on_one_device(pair.backend, DATA), 1e-12)
 
 
-def edit_before_the_first_step(world):
+def edit_on_the_last_rank(world, steps_before, method):
     updater = toys.updater(world, options={"lr": 0})
+    list(updater.run([DATA] * steps_before))
     if world.rank == world.size - 1:
-        xb.set_state(updater.model, {"rare.bias": np.full(3, 100.0)}, strict=False)
-    updater.update(DATA)
-    return toys.state(updater.model)["rare.bias"].tolist()
+        xb.set_state(updater.model, {"rare.bias": np.zeros(3)}, strict=False)
+    with pytest.raises(xb.XBackendError, match=r"Rank 1 differs from rank 0 in rare\.b.*sync\(\)"):
+        updater.update(DATA) if method == "update" else updater.evaluate([DATA])
+    before = toys.state(updater.model)["rare.bias"]
+    updater.sync()
+    return before, updater.update(DATA).step, toys.state(updater.model)["rare.bias"]
 
 
-def test_an_edit_by_the_last_rank_before_the_first_step(ranks):
-    assert ranks(edit_before_the_first_step) == [[100] * 3] * 2
+@pytest.mark.parametrize("method", ["update", "evaluate"])
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_an_edit_by_another_rank_is_an_error_until_sync(ranks, steps_before, method):
+    original = toys.first_weights()["rare.bias"]
+    for rank, (before, step, after) in enumerate(
+        ranks(edit_on_the_last_rank, steps_before, method)
+    ):
+        np.testing.assert_array_equal([before, after], [original * (rank == 0), original])
+        assert step == steps_before + 1
 
 
 def edit_later(world, editors):
@@ -126,13 +137,13 @@ def edit_later(world, editors):
     updater.update(DATA[:5])
     if world.rank in editors or world.size == 1:
         xb.set_state(updater.model, toys.state(toys.model(world.backend, lazy=False)))
-    loss = updater.evaluate([DATA]).loss if len(editors) == 1 and editors[0] else None
+    loss = updater.evaluate([DATA]).loss if len(editors) == 1 else None
     step = updater.update(DATA)
     assert loss is None or loss == pytest.approx(step.loss, rel=1e-12)
     return toys.state(updater.model)
 
 
-@pytest.mark.parametrize("editors", [(0, 1), (0,), (1,)])
+@pytest.mark.parametrize("editors", [(0, 1), (0,)])
 def test_weights_changed_later_reach_every_replica(pair, editors):
     for state in pair(edit_later, editors):
         toys.assert_same(state, toys.on_one_device(pair.backend, DATA), 1e-12)
@@ -315,19 +326,47 @@ def unsaved_and_growing_buffers(world):
     return updater.update(SINGLES[:3]).skipped, model.projection.tolist()
 
 
-def write_in_forward(world):
+@pytest.mark.pytorch
+def test_buffers_that_are_not_saved_or_that_change_shape(open_job):
+    assert open_job("pytorch", 2)(unsaved_and_growing_buffers) == [(False, [1, 1, 1])] * 2
+
+
+def drift(world, how):
     import torch
 
-    model = torch.nn.Embedding(4, 3, max_norm=0.1)
+    model = torch.nn.Embedding(4, 3, max_norm=0.1 if how == "max_norm" else None)
     updater = toys.updater(
         world, loss_fn=lambda model, ids: model(ids).mean(), collate=np.array, made=model
     )
-    with pytest.warns(UserWarning, match="writes to its parameter weight"):
-        updater.update([0, 1])
+    with pytest.raises(xb.XBackendError, match="differs from rank 0 in weight"):
+        for step in updater.run([[0, 1]] * 105):
+            if step.step == 5 and how == f".data on rank {world.rank}":
+                model.weight.data[3] = 0
+    updater.sync()
+    return toys.state(model)
 
 
 @pytest.mark.pytorch
-def test_pytorch_state_outside_the_gradients(open_job):
-    job = open_job("pytorch", 2)
-    assert job(unsaved_and_growing_buffers) == [(False, [1, 1, 1])] * 2
-    job(write_in_forward)
+@pytest.mark.parametrize("how", ["max_norm", ".data on rank 0", ".data on rank 1"])
+def test_a_write_that_nothing_records_is_an_error_within_100_steps(open_job, how):
+    toys.assert_all_same(open_job("pytorch", 2)(drift, how))
+
+
+def carry_state(world):
+    def loss_fn(model, batch):
+        hidden = model(batch["x"]) + model.carried
+        model.carried = xb.asarray(xb.to_numpy(hidden), like=model)
+        return toys.mean(hidden**2)
+
+    xb.seed(0)
+    model = toys.layers(world.backend, "linear")
+    model.carried = 0
+    updater = toys.updater(world, loss_fn=loss_fn, made=model)
+    losses = [step.loss for step in updater.run([SINGLES[:4], SINGLES[4:8], SINGLES[8:]])]
+    model.carried = 0  # A new epoch resets the state of every stream.
+    return [*losses, updater.update(SINGLES[:6]).loss]
+
+
+def test_what_a_replica_writes_to_a_plain_attribute_stays_its_own(pair):
+    for losses in pair(carry_state):
+        assert losses == pytest.approx(carry_state(toys.alone(pair.backend)), rel=1e-5)

@@ -58,7 +58,7 @@ def test_a_mean_over_tokens_is_weighted_by_its_count(pair, rare):
         toys.assert_same(state, toys.on_one_device(pair.backend, [batch[at] for at in rare]), 1e-12)
 
 
-def skipping(world, where, prefetch):
+def skipping(world, where):
     def collate(share):
         bad = any("bad" in each for each in share)
         if bad and where == "collate":
@@ -73,14 +73,13 @@ def skipping(world, where, prefetch):
 
     updater = toys.updater(world, loss_fn=loss_fn, collate=collate)
     batches = [marked(DATA[:4], 3, bad=1), marked(DATA[:1], 0, bad=1), DATA[4:8]]
-    steps = list(updater.run(batches, prefetch=prefetch))
+    steps = list(updater.run(batches))
     return [(each.weight, each.skipped) for each in steps], toys.state(updater.model)
 
 
-@pytest.mark.parametrize("prefetch", [False, True])
 @pytest.mark.parametrize("where", ["collate", "loss_fn"])
-def test_skip_batch_drops_that_share_only(pair, where, prefetch):
-    for steps, state in pair(skipping, where, prefetch):
+def test_skip_batch_drops_that_share_only(pair, where):
+    for steps, state in pair(skipping, where):
         assert steps == [(2, False), (0, True), (4, False)]
         toys.assert_same(state, toys.on_one_device(pair.backend, DATA[:2], DATA[4:8]), 1e-12)
 

@@ -68,18 +68,50 @@ def skip_marked(world, where, normalizes):
     marked = {**DATA[0], "marked": np.ones(1)}
     batches = [*DATA[:3], marked], [marked, *DATA[4:9]]
     before = updater.evaluate(batches)
-    return before, updater.update(*batches), hybrid.state(updater.model)
+    return before, updater.update(*batches), toys.state(updater.model), hybrid.state(updater.model)
 
 
 @pytest.mark.pytorch
 @pytest.mark.parametrize("normalizes", [False, True], ids=["plain", "sync_batch_norm"])
-@pytest.mark.parametrize("where", ["collate", "counts", "before the forward pass", "after it"])
+@pytest.mark.parametrize("where", ["collate", "counts"])
 def test_a_skipped_share_leaves_every_denominator_and_statistic(pair, where, normalizes):
     expected, (terms,) = hybrid.plain_loop([[DATA[:2], DATA[6:9]]], normalizes)
-    for before, step, state in pair(skip_marked, where, normalizes):
+    for before, step, _, state in pair(skip_marked, where, normalizes):
         assert step.weight == before.weight == 5
         assert list(step.terms.values()) == pytest.approx(terms, rel=1e-12)
         assert normalizes or before.terms == pytest.approx(step.terms, rel=1e-12)
+        toys.assert_same(state, expected, 1e-12)
+
+
+@pytest.mark.parametrize("normalizes", [False, True], ids=["plain", "sync_batch_norm"])
+@pytest.mark.parametrize("where", ["before the forward pass", "after it"])
+def test_a_late_skip_that_changes_the_ratio_of_two_terms_skips_the_step(pair, where, normalizes):
+    for before, step, state, _ in pair(skip_marked, where, normalizes):
+        assert (before.weight, step.skipped, step.step) == (5, True, 0)
+        toys.assert_same(state, toys.state(hybrid.model(pair.backend, normalizes)))
+
+
+def skip_one_term_late(world, where):
+    def loss_fn(model, batch):
+        calls.append(len(batch["x"]))
+        if where == "after it" or not batch["marked"].any():
+            loss = hybrid.terms(model, batch)[0]
+        if batch["marked"].any():
+            raise xb.SkipBatch
+        return loss
+
+    calls, updater = [], hybrid.updater(world, True, loss_fn, counts=None)
+    step = updater.update([*DATA[:3], {**DATA[0], "marked": np.ones(1)}] if where else DATA[:2])
+    return step.skipped, calls, hybrid.state(updater.model)
+
+
+@pytest.mark.parametrize("where", ["before the forward pass", "after it"])
+def test_a_late_skip_stands_unless_the_share_has_shaped_a_batch_norm(pair, where):
+    expected = hybrid.state(hybrid.model(pair.backend, True))
+    if where != "after it":
+        expected = skip_one_term_late(toys.alone(pair.backend), None)[2]
+    for skipped, calls, state in pair(skip_one_term_late, where):
+        assert (skipped, calls) == (where == "after it", [2] * (2 // pair.size))
         toys.assert_same(state, expected, 1e-12)
 
 

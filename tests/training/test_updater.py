@@ -1,7 +1,9 @@
 """The Updater's arguments, and what it takes from each framework."""
 
+import contextlib
 import gc
 import math
+import traceback
 import weakref
 
 import numpy as np
@@ -343,17 +345,49 @@ def count_collectives(world, kinds, stat):
 
 
 @pytest.mark.pytorch
-@pytest.mark.parametrize(
-    ("kinds", "stat", "expected"),
-    [
-        (["linear"], "a", ["all_reduce"]),
-        (["linear", "norm"], "a", ["all_reduce", "all_reduce"]),
-        (["linear"], "a" * 3000, ["all_gather", "all_reduce"]),
-    ],
-    ids=["gradients", "and buffers", "and a long report"],
-)
-def test_the_collectives_of_a_step_on_three_batches(open_job, kinds, stat, expected):
+@pytest.mark.parametrize(("kinds", "sums"), [(["linear"], 1), (["linear", "norm"], 2)])
+@pytest.mark.parametrize("stat", ["a", "a" * 3000], ids=["a short report", "a long one"])
+def test_the_collectives_of_a_step_on_three_batches(open_job, kinds, sums, stat):
+    expected = ["all_gather"] * 2 + ["all_reduce"] * sums
     assert open_job("pytorch", 2)(count_collectives, kinds, stat) == [expected] * 2
+
+
+def hook_on_a_parameter(world):
+    model, seen = toys.model("pytorch", lazy=False), []
+    model.rare.bias.register_hook(lambda gradient: seen.append(gradient.shape))
+    toys.updater(world, made=model).update(DATA)
+    return len(seen)
+
+
+@pytest.mark.pytorch
+def test_a_hook_is_not_called_where_its_parameter_is_unused(open_job):
+    assert open_job("pytorch", 2)(hook_on_a_parameter) == [0, 1]
+
+
+@pytest.mark.chainer
+def test_chainers_parallel_updater_runs_each_pass():
+    import chainer
+
+    def loss_fn(model, batch):
+        callers.append({frame.f_code for frame, _ in traceback.walk_stack(None)})
+        return model(batch)
+
+    callers, world = [], xb.World("chainer", (xb.device("cpu"),) * 3)
+    toys.updater(world, loss_fn=loss_fn).update(DATA, DATA[:2])
+    stock = chainer.training.updaters.ParallelUpdater.update_core.__code__
+    assert [stock in each for each in callers] == [True] * 5
+
+
+def test_a_model_in_evaluation_mode_stays_so_and_gets_one_warning(backend):
+    model, mode = toys.layers(backend, "linear", "norm"), contextlib.nullcontext()
+    if backend == "pytorch":
+        model.eval()
+    else:
+        mode = xb.pick(backend, chainer="chainer:using_config")("train", False)
+    updater = toys.updater(toys.alone(backend), loss_fn=toys.square_loss, made=model)
+    with mode, pytest.warns(UserWarning, match="evaluation mode") as said:
+        list(updater.run([SINGLES] * 3))
+    assert len(said) == 1 and not toys.state(model)["1.running_mean"].any()
 
 
 @pytest.mark.chainer

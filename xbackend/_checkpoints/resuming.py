@@ -8,8 +8,8 @@ import numpy as np
 from xbackend._checkpoints import capture, differences
 from xbackend._checkpoints.contents import Stored, is_stored
 from xbackend._checkpoints.convert.layouts import Transform
-from xbackend._checkpoints.loading import WeightsPlan
 from xbackend._checkpoints.transaction import Transaction
+from xbackend._checkpoints.weights_plan import WeightsPlan
 from xbackend._core import registry
 from xbackend._core.devices import CPU
 from xbackend._core.host import host_array
@@ -317,7 +317,7 @@ class ResumePlan:
         self._schedule = capture.live_tree(scheduled, weights.backend)
         average, self._average = saved.get("ema"), None
         if average is not None and stepper.average.decay is not None:
-            self._average = {"weights": _converted_average(average["weights"], weights)}
+            self._average = {**average, "weights": _converted_average(average["weights"], weights)}
         overridden += [line for each in self._optimizers for line in each.overridden]
         self.overridden = [line + _FILE_WINS for line in overridden]
         self.differences = [line for each in self._optimizers for line in each.differences]
@@ -332,3 +332,4 @@ class ResumePlan:
         for owner, plan in zip(self._stepper.optimizers.states, self._optimizers, strict=True):
             transaction.load("the optimizer", owner, plan.state())
         transaction.load("the moving average", self._stepper.average, self._average)
+        self._stepper.schedule.note_rates()

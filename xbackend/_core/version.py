@@ -6,7 +6,7 @@ from importlib import metadata
 
 @functools.cache
 def name_and_version() -> str:
-    """Such as "xbackend 0.1.0". A checkout that is not installed has no version."""
+    """Such as "xbackend 0.2.0". A checkout that is not installed has no version."""
     try:
         return f"xbackend {metadata.version('xbackend')}"
     except metadata.PackageNotFoundError:

@@ -5,7 +5,7 @@ no hang. Then they sum one array on their GPUs; on CPUs it travels with the anno
 that has no share follows the announcements, and adds zeros.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,12 @@ from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.training import Engine
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training import lockstep
-from xbackend._training.data.microbatches import Microbatch
+from xbackend._training.passes import Passes
 from xbackend.errors import TrainingError
 
 _LABEL = "a BatchNorm layer, or the end of the batch (sync_batch_norm)"
 # What a replica that is at no layer announces.
-_ENDED, _NO_SHARE, _NO_MORE_BATCHES = "ended", "no share", "no more batches"
+_ENDED, _NO_SHARE = "ended", "no share"
 
 
 class _Meeting(NamedTuple):
@@ -42,20 +42,16 @@ class _Statistics:
     """The `BatchStatistics` protocol, for one replica."""
 
     def __init__(self, world: World, engine: Engine, replica: int, group: lockstep.Group) -> None:
-        self._backend, self._group = registry.lookup(world.backend), group
+        self._backend, self.group = registry.lookup(world.backend), group
         self._model, self._device = engine.replicas[replica], world.devices[replica]
         self._replicas = world.replicas
         self._received: list[HostArray] = []
 
     def _announce(self, own: _Meeting | str, array: Array = None) -> list[Any]:
         sent = to_numpy(array) if self._device == CPU else None
-        everyone, arrays = map(list, zip(*self._group.gather((own, sent), _LABEL), strict=True))
+        everyone, arrays = map(list, zip(*self.group.gather((own, sent), _LABEL), strict=True))
         self._received = [each for each in arrays if each is not None]
-        active = {
-            at: each
-            for at, each in enumerate(everyone)
-            if each not in (_NO_SHARE, _NO_MORE_BATCHES)
-        }
+        active = {at: each for at, each in enumerate(everyone) if each != _NO_SHARE}
         if len({each if each == _ENDED else each[:4] for each in active.values()}) > 1:
             places = "".join(
                 f"\n  replica {at}: {'at the end of its share' if each == _ENDED else each}"
@@ -77,7 +73,7 @@ class _Statistics:
         """The sum of the replicas' arrays at the meeting that was just announced."""
         if self._device == CPU:
             return self._backend.arrays.convert(np.sum(self._received, axis=0), CPU)
-        return self._group.sum(array, _LABEL)
+        return self.group.sum(array, _LABEL)
 
     def _no_rows(self, meeting: _Meeting) -> Array:
         return self._upload(np.zeros((2, self._replicas, meeting.width)), meeting.dtype)
@@ -92,7 +88,7 @@ class _Statistics:
         meeting = self._meeting(layer, mean, True, momentum, count)
         # Each replica fills its own row, since sums of squares would cancel badly.
         rows = self._no_rows(meeting)
-        rows[0, self._group.rank], rows[1, self._group.rank] = mean, variance
+        rows[0, self.group.rank], rows[1, self.group.rank] = mean, variance
         return self._merge(meeting, self._announce(meeting, rows), rows)
 
     def _merge(
@@ -116,13 +112,13 @@ class _Statistics:
         self._announce(self._meeting(layer, sums, False), sums)
         return self._total(sums)
 
-    def follow(self, status: str) -> bool:
-        """Attend the others' meetings to the end of a batch. Return whether any had that batch."""
+    def follow(self, status: str) -> None:
+        """Attend the others' meetings to the end of their passes."""
         while True:
             everyone = self._announce(status)
             meeting = next((each for each in everyone if isinstance(each, _Meeting)), None)
             if meeting is None:
-                return any(each != _NO_MORE_BATCHES for each in everyone)
+                return
             with self._backend.multi_tensor.on(self._device):
                 if not meeting.is_forward:
                     self._total(self._upload(np.zeros(meeting.width), meeting.dtype))
@@ -132,30 +128,39 @@ class _Statistics:
                     self._backend.batch_norm.count_batch(self._model, meeting.layer)
 
 
-def run_together(
-    world: World,
-    engine: Engine,
-    microbatches: Sequence[Microbatch],
-    train: Callable[[Microbatch, list[Array]], bool],
-) -> None:
-    """Call `train` on each microbatch, at the same time as the other shares of its batch.
+class Synchronized:
+    """The `Round` protocol. A process's replicas all run when the first of them is asked to."""
 
-    It gets a list that collects the layers' outputs, and returns False for a skipped share.
-    """
-    batch_norm = registry.lookup(world.backend).batch_norm
+    def __init__(self, passes: Passes) -> None:
+        self._passes, self._world, self._engine = passes, passes.runner.world, passes.runner.engine
+        self._statistics: dict[int, _Statistics] = {}
+        self._outputs: dict[int, list[Array]] = {}
 
-    def run_replica(replica: int, group: lockstep.Group) -> None:
-        own = {each.order: each for each in microbatches if each.replica == replica}
-        statistics = _Statistics(world, engine, replica, group)
-        with batch_norm.synchronized(engine.replicas[replica], statistics) as outputs:
-            for order in range(max(own, default=-1) + 1):
-                has_run = order in own and train(own[order], outputs)
-                outputs.clear()
-                statistics.follow(_ENDED if has_run else _NO_SHARE)
-        while statistics.follow(_NO_MORE_BATCHES):
-            pass
+    def _together(self, task: Callable[[int, list[Array]], None]) -> None:
+        batch_norm = registry.lookup(self._world.backend).batch_norm
 
-    if len(world.devices) == 1:
-        run_replica(0, communicator_of(world))
-    else:
-        lockstep.run(world, run_replica)
+        def run(replica: int, group: lockstep.Group) -> None:
+            new = _Statistics(self._world, self._engine, replica, group)
+            statistics = self._statistics.setdefault(replica, new)
+            statistics.group = group
+            with batch_norm.synchronized(self._engine.replicas[replica], statistics) as outputs:
+                task(replica, outputs)
+            statistics.follow(_NO_SHARE if self._passes.loss_of(replica) is None else _ENDED)
+
+        if len(self._world.devices) == 1:
+            run(0, communicator_of(self._world))
+        else:
+            lockstep.run(self._world, run)
+
+    def _forward(self, replica: int, outputs: list[Array]) -> None:
+        self._passes.forward(replica)
+        self._outputs[replica] = outputs
+        self._passes.is_tainted |= bool(outputs) and self._passes.loss_of(replica) is None
+
+    def forward(self, replica: int) -> None:
+        if replica == 0:
+            self._together(self._forward)
+
+    def backward(self, replica: int) -> None:
+        if replica == 0:
+            self._together(lambda each, _: self._passes.backward(each, self._outputs.pop(each)))

@@ -1,5 +1,6 @@
 """Running a model over all devices without training it: `Updater.evaluate` and `predict`."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -8,14 +9,16 @@ from typing import Any, TypeVar
 
 from xbackend._core import arguments, registry, seeding
 from xbackend._core.host import to_numpy
+from xbackend._core.seeding import EVALUATION, Streams
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training.data.batches import Batches, Selection, cursor_of, is_indexed
 from xbackend._training.data.loading import Loading
 from xbackend._training.data.microbatches import Collate, Microbatch, StepInput
-from xbackend._training.forward import EVALUATION, Forward, as_keys
+from xbackend._training.forward import Forward, as_keys
 from xbackend._training.losses import SkipBatch, WeightedSums
 from xbackend._training.progress import Progress
-from xbackend._training.replicas import Replicas, require_same_batches, world_for
+from xbackend._training.replicas import Replicas, world_for
+from xbackend._training.reports import require_same_batches
 from xbackend._training.step import Stepper
 from xbackend.errors import ArgumentError
 
@@ -53,37 +56,57 @@ def _gather(world: World, own: Any, signatures: list[tuple[int, int]], label: st
 def evaluate(
     stepper: Stepper, forward: Forward, batches: Iterable[Any], loading: Loading
 ) -> Evaluation:
-    multi_tensor = registry.lookup(stepper.world.backend).multi_tensor
-    sums = WeightedSums()
+    world, buffers = stepper.world, stepper.buffers
+    fetch = registry.lookup(world.backend).multi_tensor.fetch
+    own: dict[int, WeightedSums] = collections.defaultdict(WeightedSums)
+    passes: collections.Counter[tuple[int, int]] = collections.Counter()
     signatures: list[tuple[int, int]] = []
     with contextlib.closing(loading.inputs(_whole_epoch(batches), forward, EVALUATION)) as inputs:
         first = next(inputs, StepInput([]))
-        stepper.align(first, forward, "evaluate")
-        with stepper.engine.evaluating():
+        with forward.streams.preserved():
+            stepper.shape_lazy_layers(first, forward)
+        stepper.replicas.align("evaluate")
+        with stepper.passing(), stepper.engine.evaluating():
             for index, given in enumerate(itertools.chain([first], inputs)):
-                with forward.generators_preserved():
-                    results = [forward.evaluate(each, index) for each in given.microbatches]
-                losses = [loss for loss in results if loss is not None]
-                fetched = iter(multi_tensor.fetch([v for loss in losses for v in loss.values()]))
-                for loss in losses:
-                    sums.add(loss, fetched)
+                with forward.streams.preserved():
+                    results = {x: forward.loss(x, EVALUATION, index) for x in given.microbatches}
+                losses = {each: loss for each, loss in results.items() if loss is not None}
+                fetched = iter(
+                    fetch([value for loss in losses.values() for value in loss.values()])
+                )
+                for microbatch, loss in losses.items():
+                    own[microbatch.share].add(loss, fetched)
+                    passes[microbatch.share, microbatch.replica] += 1
                 signatures += given.signature or ()
-    stepper.buffers.settle()
-    sums = WeightedSums.total(_gather(stepper.world, sums, signatures, "the end of evaluate"))
+            reports = []
+            for (share, replica), count in passes.items():
+                values, read = buffers.changes(replica)
+                reports.append((share, count, own[share], read(iter(fetch(values)))))
+            shares = sorted(
+                itertools.chain(*_gather(world, reports, signatures, "the end of evaluate"))
+            )
+            # A share that the last, small batch left out cannot have counted as many calls.
+            most = max((count for _, count, _, _ in shares), default=0)
+            buffers.combine(
+                {share: changes for share, count, _, changes in shares if count == most},
+                {share: sums.weight for share, _, sums, _ in shares},
+            )
+    sums = WeightedSums.total(sums for _, _, sums, _ in shares)
     return Evaluation(sums.loss, sums.weight, sums.mean_stats, sums.mean_terms)
 
 
 def _results(forward: Forward, microbatch: Microbatch, index: int) -> list[Any]:
-    collated = forward.prepare(microbatch, EVALUATION, index)
     returned: Any = None
     with contextlib.suppress(SkipBatch):
-        returned = None if microbatch.is_skipped else to_numpy(forward.call(microbatch, collated))
+        if forward.prepare(microbatch, EVALUATION, index):
+            returned = to_numpy(forward.call(microbatch, EVALUATION, index))
     count = len(returned) if is_indexed(returned) and getattr(returned, "ndim", 1) > 0 else None
-    if returned is None or count != microbatch.size:
+    if returned is None or count != microbatch.size():
         what = f"a {type(returned).__qualname__}" if count is None else f"{count} results"
         raise ArgumentError(
-            f"predict: fn gave {what} for a share of {microbatch.size} examples of batch {index}. "
-            "Return a list with one result for each example, with None in it for one to pass over."
+            f"predict: fn gave {what} for a share of {microbatch.size()} examples of batch "
+            f"{index}. Return a list with one result for each example, with None in it for one to "
+            "pass over."
         )
     return list(returned)
 
@@ -134,14 +157,14 @@ def predict(
     engine = registry.lookup(name).engine(
         model, (), world.devices, "float32", communicator_of(world)
     )
-    Replicas(engine, world, ()).share_if_different("predict")
-    progress = Progress(seeding.chosen_seed() or 0)
-    forward = Forward(fn, collate, None, as_keys(keep_on_host), engine, world, progress)
+    Replicas(engine, world, set()).sync("predict", weights_first=True)
+    streams = Streams(Progress(seeding.chosen_seed() or 0), name, world.devices)
+    forward = Forward(fn, collate, None, as_keys(keep_on_host), engine, world, streams)
     own: list[tuple[tuple[int, int], Any]] = []
     signatures: list[tuple[int, int]] = []
     with engine.evaluating():
         for index, given in enumerate(Loading().inputs(_whole_epoch(batches), forward, EVALUATION)):
-            with forward.generators_preserved():
+            with streams.preserved():
                 for microbatch in given.microbatches:
                     places = _places(microbatch, index, isinstance(batches, Batches))
                     own += zip(places, _results(forward, microbatch, index), strict=True)

@@ -5,14 +5,11 @@ step gives the numbers that it would give without threads.
 """
 
 import contextvars
-import random
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import numpy as np
-
-from xbackend._core import cupy_arrays, registry
+from xbackend._core import cupy_arrays, registry, seeding
 from xbackend._core.protocols import Array
 from xbackend._distributed.world import World
 
@@ -43,15 +40,14 @@ class _Member:
         self.rank, self._shared = rank, shared
 
     def gather(self, obj: Any, label: str) -> list[Any]:
-        shared, generators = self._shared, (random.getstate(), np.random.get_state())
+        shared = self._shared
         shared.offered[self.rank] = obj
-        shared.turn.release()
-        try:
-            shared.barrier.wait()
-        finally:
-            shared.turn.acquire()
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
+        with seeding.suspended():
+            shared.turn.release()
+            try:
+                shared.barrier.wait()
+            finally:
+                shared.turn.acquire()
         return shared.gathered
 
     def sum(self, array: Array, label: str) -> Array:

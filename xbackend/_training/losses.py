@@ -1,15 +1,17 @@
 """What `loss_fn` and `counts` may return, and the weighted means of it."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from xbackend._core import registry
+from xbackend._core import nested, registry
 from xbackend._core.devices import CPU
+from xbackend._params.names import listing
+from xbackend._training.data.microbatches import Microbatch, first_axes
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 # The one term of a loss that is a mean over the share's weight.
@@ -89,6 +91,10 @@ class ShareLoss:
             values += [stat.numerator, stat.denominator] if isinstance(stat, Ratio) else [stat]
         return values
 
+    def mapped(self, function: Callable[[Any], Any]) -> "ShareLoss":
+        terms, weight, stats = nested.map_leaves(function, (self.terms, self.weight, self.stats))
+        return ShareLoss(terms, self.counts, weight, stats)
+
 
 def _is_numeric(value: Any) -> bool:
     return registry.array_backend(value) is not None or isinstance(value, Real | np.bool_)
@@ -167,20 +173,24 @@ def _read_terms(loss: Loss, counts: Mapping[str, float] | None, is_bare: bool) -
     return {name: value for name, value in loss.value.items() if value is not None}
 
 
-def read_loss(
-    returned: Any, examples: int | str, counts: Mapping[str, float] | None, *, may_wait: bool
-) -> ShareLoss:
-    """`examples` is their number in the share, or says why that is not known."""
-    loss = as_loss(returned)
-    terms = _read_terms(loss, counts, loss.value is returned)
-    weight = examples if loss.weight is None else loss.weight
-    if loss.weight is None and isinstance(examples, str):
+def _examples_in(microbatch: Microbatch) -> int:
+    if (size := microbatch.size()) is None:
+        found = [f"{path} has {length}" for length, path in first_axes(microbatch.batch).items()]
         raise ArgumentError(
-            f"The weight of a collated batch is the first-axis length that its arrays share, but "
-            f"{examples}. Give the weight: return Loss(value, weight=the number of examples)."
+            "The weight of a collated batch is the first-axis length that its arrays share, but "
+            f"{listing(found) if found else 'this one has no array'}. Give the weight: return "
+            "Loss(value, weight=the number of examples)."
         )
+    return size
+
+
+def read_loss(returned: Any, microbatch: Microbatch) -> ShareLoss:
+    """Nothing here waits for a GPU."""
+    loss, counts = as_loss(returned), microbatch.counts
+    terms = _read_terms(loss, counts, loss.value is returned)
+    weight = _examples_in(microbatch) if loss.weight is None else loss.weight
     _require_scalar(weight, "The loss's weight")
-    if may_wait or not _is_on_a_device(weight):
+    if not _is_on_a_device(weight):
         weight = _count(weight, "The loss's weight")
     stats = {name: value for name, value in (loss.stats or {}).items() if value is not None}
     for name, stat in stats.items():

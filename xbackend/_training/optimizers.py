@@ -1,7 +1,6 @@
 """Optimizers with one meaning on every backend, and those that an Updater steps."""
 
 import math
-import operator
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -162,20 +161,16 @@ class Optimizers:
                 )
             self._functions.check(native)
         self.states = [OptimizerState(self._backend, model, native) for native in self.natives]
-        self._parameters: list[Array] = []
-        self._stepped: Collection[int] = ()
+        self._checked: list[set[int]] = []
         self.stepped()
 
     def stepped(self) -> Collection[int]:
         """The `id` of each parameter. They are checked again whenever a group has been added."""
-        parameters: list[Array] = []
-        for native in self.natives:
-            parameters += self._functions.parameters(native) or ()
-        before = self._parameters
-        if len(parameters) != len(before) or not all(map(operator.is_, parameters, before)):
+        each = [set(map(id, self._functions.parameters(native) or ())) for native in self.natives]
+        if each != self._checked:
             self._check()
-            self._parameters, self._stepped = parameters, frozenset(map(id, parameters))
-        return self._stepped
+            self._checked = each
+        return set().union(*each)
 
     def _check(self) -> None:
         owned = {id(each): k for k, each in self._backend.models.parameters(self._model).items()}
@@ -239,9 +234,6 @@ class Optimizers:
             if count := len(self._functions.learning_rates(native)):
                 self._functions.set_learning_rates(native, rates[:count])
                 rates = rates[count:]
-
-    def may_draw(self) -> bool:
-        return any(map(self._functions.may_draw, self.natives))
 
     def step(self) -> None:
         for native in self.natives:

@@ -23,13 +23,11 @@ def first_loss_scale(precision: str, dtypes: Collection[str | None]) -> float | 
 class Progress:
     seed: int
     step: int = 0
-    # A step's random numbers depend on this. Otherwise a draw that made one step be skipped would
-    # repeat, and every later step would be skipped too.
     skipped_in_a_row: int = 0
     nonfinite_in_a_row: int = 0
     loss_scale: float | None = None  # None unless the precision needs one
     steps_at_this_scale: int = 0
-    steps_tried: int = 0  # Taken or skipped. The random numbers of workers depend on it.
+    steps_tried: int = 0  # They were taken or skipped.
 
     def took_step(self) -> None:
         self.step += 1

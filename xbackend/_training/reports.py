@@ -1,64 +1,65 @@
-"""What the ranks tell one another at the end of a step, and what that comes to for the job."""
+"""What each rank tells the others before and after a step's passes. All ranks decide alike."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from xbackend._training.buffers import BufferReport
+from xbackend._training.buffers import Changes
 from xbackend._training.losses import WeightedSums
-from xbackend._training.replicas import Drift, require_equal, require_same_batches
+from xbackend._training.replicas import Edits
+from xbackend.errors import TrainingError
 
 
-@dataclass(slots=True)
-class Report:
-    """The report of one rank, or of several together."""
+class Plan(NamedTuple):
+    """What a rank is about to do."""
 
     step: int
-    rate: float | None  # A rank that had no batch gives None.
+    rate: float | None  # A rank that has no batch gives None.
     options: int  # This is a checksum of the optimizers' options.
     batches: int
     signature: Any
-    sums: WeightedSums
+    # For each batch and share, this has what each term of the loss is expected to be a mean over.
+    counts: dict[tuple[int, int], dict[str, float]]
+    edits: Edits
+
+
+class Report(NamedTuple):
+    """What a rank's passes have given."""
+
+    sums: dict[int, WeightedSums]  # This and `buffers` are by share, for those that had data.
+    buffers: dict[int, Changes]
     unused: int
-    buffers: BufferReport
-    drifts: list[Drift]  # There is one for each rank.
+    has_shaped: bool  # A pass gave a lazy layer its shape.
     skipped_late: bool  # `loss_fn` skipped a share, which had been counted already.
-    is_void: bool  # A share that does not belong in the step has left a trace in it.
+    is_tainted: bool  # A share that was skipped has left a trace in the others.
     stop_requested: bool
 
-    def __add__(self, other: "Report") -> "Report":
-        return Report(
-            step=self.step,
-            rate=other.rate if self.rate is None else self.rate,
-            options=self.options,
-            batches=self.batches + other.batches,
-            signature=self.signature,
-            sums=WeightedSums.total((self.sums, other.sums)),
-            unused=self.unused & other.unused,
-            buffers=self.buffers.merged(other.buffers),
-            drifts=self.drifts + other.drifts,
-            skipped_late=self.skipped_late or other.skipped_late,
-            is_void=self.is_void or other.is_void,
-            stop_requested=self.stop_requested or other.stop_requested,
-        )
+
+def require_equal(values: Sequence[Any], what: str, fix: str) -> None:
+    """`values` has one for each rank. None stands for a rank that has no say."""
+    said = [(rank, value) for rank, value in enumerate(values) if value is not None]
+    for rank, value in said:
+        if value != said[0][1]:
+            raise TrainingError(
+                f"The ranks differ in {what}: {said[0][1]} on rank {said[0][0]}, "
+                f"{value} on rank {rank}. {fix}"
+            )
 
 
-def total(reports: Sequence[Report]) -> Report:
-    """The job's report, from those of its ranks, which must agree in what they have in common."""
-    if len(reports) > 1:
-        _require_agreement(reports)
-    return functools.reduce(Report.__add__, reports)
-
-
-def _require_agreement(reports: Sequence[Report]) -> None:
-    require_equal([each.step for each in reports], "the step", "Call load on every rank.")
+def require_same_batches(signatures: Sequence[Any]) -> None:
+    require_equal([each is None for each in signatures], "sharded", "Pass it on every rank alike.")
     require_equal(
-        [each.rate for each in reports], "the learning rate", "Change it on every rank alike."
+        signatures,
+        "their batches' sizes and checksums",
+        "Every rank must be given the same batches, which the Updater splits. If each brings its "
+        "own, pass sharded=True.",
     )
+
+
+def require_agreement(plans: Sequence[Plan]) -> None:
+    alike = "Make such changes on every rank alike."
+    require_equal([each.step for each in plans], "the step", "Call load on every rank.")
+    require_equal([each.rate for each in plans], "the learning rate", alike)
     require_equal(
-        [each.options for each in reports],
-        "the checksum of the optimizer's options",
-        "Change them on every rank alike.",
+        [each.options for each in plans], "the checksum of the optimizer's options", alike
     )
-    require_same_batches([each.signature for each in reports])
+    require_same_batches([each.signature for each in plans])

@@ -1,7 +1,6 @@
 """What moves an optimizer's options during a run: a schedule, `lr_scale` and `set_options`."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -74,11 +73,11 @@ class Schedule:
         self._scale = 1.0
         self._first_rates = optimizers.rates()  # Under a function, the groups keep their ratios.
         self._last_rates: list[float] = []  # The function set these.
-        self._has_warned = False
         self._adjusted: set[str] = set()
 
     @property
     def scale(self) -> float:
+        self._absorb_changes()
         return self._scale
 
     @scale.setter
@@ -87,6 +86,7 @@ class Schedule:
             raise ArgumentError(f"lr_scale is set to {value!r}. Use a number, 0 or more.")
         if value != 1:
             self._optimizers.require_rates("for lr_scale to multiply. Use make_optimizer.")
+        self._absorb_changes()
         self._scale = float(value)
 
     def set_options(self, options: Mapping[str, Any]) -> None:
@@ -112,15 +112,15 @@ class Schedule:
             raise ArgumentError(
                 f"schedule({step}) returned {rate!r}. It must return a learning rate, 0 or more."
             )
-        return float(rate) * self._scale
+        return float(rate) * self.scale
 
     def step_optimizers(self, rate: float) -> None:
         """Step them at `rate`, which is what the method of that name gave for this step."""
         optimizers, unscaled = self._optimizers, None
         if self.function is not None:
-            self._warn_if_overruled()
+            self._absorb_changes()
             optimizers.set_rates(_in_proportion(self._ratios(), rate))
-            self._last_rates = optimizers.rates()
+            self.note_rates()
         elif self._scale != 1:
             unscaled = optimizers.rates()
             optimizers.set_rates([each * self._scale for each in unscaled])
@@ -137,16 +137,26 @@ class Schedule:
         self._first_rates += self._optimizers.rates()[len(self._first_rates) :]
         return self._first_rates
 
-    def _warn_if_overruled(self) -> None:
+    def note_rates(self) -> None:
+        """Any later change of the optimizers' rates is the program's."""
+        self._last_rates = [] if self.function is None else self._optimizers.rates()
+
+    def _absorb_changes(self) -> None:
+        """Make a cut between steps, as by ReduceLROnPlateau, outlast the function's next rate."""
         last = self._last_rates
-        if last != self._optimizers.rates()[: len(last)] and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "The optimizer's learning rate was changed between steps, as ReduceLROnPlateau "
-                "does, and the Updater's schedule overwrites it. To decay a scheduled rate, "
-                "multiply updater.lr_scale instead.",
-                stacklevel=1,
+        if last == (now := self._optimizers.rates()[: len(last)]):
+            return
+        if any(new != old == 0 for new, old in zip(now, last, strict=True)):
+            self._optimizers.set_rates(last + self._optimizers.rates()[len(last) :])
+            raise ArgumentError(
+                "The optimizer's learning rate was changed from 0, and the Updater's schedule can "
+                "keep a change only as a factor. Set updater.lr_scale instead."
             )
+        factors = [new / old if old else 1.0 for new, old in zip(now, last, strict=True)]
+        self._scale *= factors[0]
+        for group, factor in enumerate(factors) if factors[0] else ():
+            self._first_rates[group] *= factor / factors[0]
+        self._last_rates = now
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = None
@@ -154,14 +164,15 @@ class Schedule:
             scheduler = self._backend.optimizer_state.export_scheduler(self.scheduler)
         return {
             "scheduler": copy.deepcopy(scheduler),
-            "lr_scale": self._scale,
+            "lr_scale": self.scale,
             "first_rates": None if self.function is None else list(self._ratios()),
             "adjusted_options": sorted(self._adjusted),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Format version 1 has only the scheduler."""
-        self.scale, self._last_rates = saved.get("lr_scale", 1.0), []
+        self._last_rates = []
+        self.scale = saved.get("lr_scale", 1.0)
         self._adjusted = set(saved.get("adjusted_options", ()))
         if len(saved.get("first_rates") or ()) == len(self._first_rates) > 0:
             self._first_rates = list(saved["first_rates"])

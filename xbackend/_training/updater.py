@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from typing import Any, Generic, Literal, TypeVar
 
 from xbackend._core import arguments, registry, seeding
+from xbackend._core.seeding import TRAINING, Streams
 from xbackend._distributed import signals
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training import evaluation
@@ -16,7 +17,7 @@ from xbackend._training.data.batches import Batches, Cursor, cursor_of
 from xbackend._training.data.loading import Loading
 from xbackend._training.data.microbatches import Collate, StepInput
 from xbackend._training.evaluation import Evaluation
-from xbackend._training.forward import TRAINING, Forward, as_keys
+from xbackend._training.forward import Forward, as_keys
 from xbackend._training.moving_average import MovingAverage
 from xbackend._training.optimizers import Optimizers
 from xbackend._training.progress import Progress, first_loss_scale
@@ -52,7 +53,8 @@ class Updater(Generic[AnyModel]):
             over, by the term's name. It gets the collated share while that is still on the host.
         sync_batch_norm: Whether BatchNorm layers normalise over the whole batch, not each share.
         buffers: How the replicas' buffers under a prefix of names combine after a step: as their
-            weighted "mean", which is the default; as the "sum" of their changes; or not at all.
+            weighted "mean", as a normalisation layer's do; as the "sum" of their changes; or not
+            at all, as "local". It is an error if they leave any other buffer different.
         ema: The decay of a moving average of the weights, such as 0.999. See `averaged`.
 
     Attributes:
@@ -108,18 +110,14 @@ class Updater(Generic[AnyModel]):
         communicator = communicator_of(world)
         engine = backend.engine(model, optimizers.natives, world.devices, precision, communicator)
         buffer_policy = Buffers(engine, world, buffers)
-        seed = seeding.chosen_seed()
-        seed = communicator.gather(
-            backend.generators.initial_seed() if seed is None else seed, "Updater()"
-        )[0]
+        seed = communicator.gather(seeding.for_run(name), "Updater()")[0]
         dtypes = set(map(backend.models.dtype_of, backend.models.parameters(bare).values()))
         progress = Progress(seed, loss_scale=first_loss_scale(precision, dtypes))
+        streams, kept = Streams(progress, name, world.devices), as_keys(keep_on_host)
         self._stepper = Stepper(
             world=world,
             engine=engine,
-            forward=Forward(
-                loss_fn, collate, counts, as_keys(keep_on_host), engine, world, progress
-            ),
+            forward=Forward(loss_fn, collate, counts, kept, engine, world, streams),
             replicas=Replicas(engine, world, buffer_policy.local),
             buffers=buffer_policy,
             optimizers=optimizers,
@@ -130,7 +128,7 @@ class Updater(Generic[AnyModel]):
             max_nonfinite=limit if nonfinite == "skip" else 1,
             sync_batch_norm=bool(sync_batch_norm) and world.replicas > 1,
         )
-        self._stepper.replicas.start()
+        self._stepper.replicas.sync("Updater()")
         signals.listen()
 
     @property
@@ -168,10 +166,17 @@ class Updater(Generic[AnyModel]):
 
         Use it around `evaluate`, `predict` or `save(path, updater.model)`. Buffers stay live.
 
-        The average starts at the first weights, and is kept in float32 at least. After each step
-        that is taken, it becomes `ema * average + (1 - ema) * weights`.
+        It is the mean of the weights after each step that was taken, in which those of k steps ago
+        count `ema**k`. The initial weights are no part of it. It is kept in float32 at least.
         """
         return self._stepper.average.in_the_model()
+
+    def sync(self) -> None:
+        """Give every replica rank 0's weights, and its buffers but the local ones.
+
+        Call it on every rank, after a change that the Updater cannot see, as through `.data`.
+        """
+        self._stepper.replicas.sync("sync")
 
     def update(self, *batches: Any, sharded: bool = False, collated: bool = False) -> Step:
         """Take one optimizer step on all of `batches`.
@@ -195,7 +200,6 @@ class Updater(Generic[AnyModel]):
         *,
         accum_grad: int = 1,
         sharded: bool = False,
-        prefetch: bool = False,
         collated: bool = False,
         workers: int = 0,
     ) -> Iterator[Step]:
@@ -205,7 +209,6 @@ class Updater(Generic[AnyModel]):
             batches: A `Batches`, whose position then counts the steps taken, or any iterable.
             accum_grad: The batches in a step. The last step may have fewer.
             sharded: Whether each rank has batches of its own. All step until the last runs out.
-            prefetch: Whether a thread collates the next step's shares during this step.
             collated: Whether the batches are collated already, as a DataLoader's are. It implies
                 `sharded`, and each of a process's replicas takes `accum_grad` of them for a step.
             workers: The number of processes that run `collate` ahead of the steps.
@@ -213,13 +216,13 @@ class Updater(Generic[AnyModel]):
         Returns:
             An iterator over the steps.
         """
-        loading = Loading(sharded, collated, workers, prefetch, accum_grad)
+        loading = Loading(sharded, collated, workers, accum_grad)
         loading.check(batches)
         if isinstance(batches, Batches):
             return self._run_epoch(cursor_of(batches), loading)
-        if loading.reads_ahead and hasattr(batches, "state_dict"):
+        if loading.workers and hasattr(batches, "state_dict"):
             warnings.warn(
-                f"workers= and prefetch= read ahead of the steps, so the state_dict of this "
+                f"workers= reads ahead of the steps, so the state_dict of this "
                 f"{type(batches).__qualname__} is past batches that are not trained on yet. Save "
                 "it only between epochs; or use Batches.of, or a StatefulDataLoader with "
                 "collated=True.",
@@ -259,20 +262,19 @@ class Updater(Generic[AnyModel]):
             for given in inputs:
                 yield self._stepper.take(given)[0]
         while (loading.sharded or loading.collated) and self.world.size > 1:
-            step, any_had_batches = self._stepper.take(StepInput([], is_collated=loading.collated))
+            step, any_had_batches = self._stepper.take(StepInput([]))
             if not any_had_batches:
                 return
             yield step
 
     def _run_epoch(self, cursor: Cursor, loading: Loading) -> Iterator[Step]:
         """The position moves when a step is done, and so alike on ranks that have run out."""
-        cursor.start()
         cursor.is_sharded = loading.sharded and self.world.size > 1
         while True:
             batches, used = cursor.batches(), cursor.used
             with contextlib.closing(self._run(batches[used:], loading)) as steps:
                 for step in steps:
-                    cursor.advance(loading.accum_grad)
+                    cursor.used += loading.accum_grad
                     used += loading.accum_grad
                     yield step
                     if cursor.used != used or cursor.batches() is not batches:

@@ -10,11 +10,11 @@ import chainer
 import numpy as np
 from chainer import training
 
-from xbackend._checkpoints import saving
+from xbackend._checkpoints import loading, saving
 from xbackend._checkpoints.formats.chainer_npz import EMBEDDED_KEY
 from xbackend._core.arguments import at_least
 from xbackend._training.data.batches import Batches, cursor_of
-from xbackend._training.replicas import require_equal
+from xbackend._training.reports import require_equal
 from xbackend._training.updater import Updater, stepper_of
 from xbackend.dropin import _reporting
 from xbackend.dropin._options import OptionsAsAttributes, numeric_options, postpone
@@ -28,7 +28,6 @@ class _BatchesIterator(chainer.dataset.Iterator):
 
     def __init__(self, batches: Batches) -> None:
         self._cursor = cursor_of(batches)
-        self._cursor.start()
         self.is_new_epoch = False
         self.previous_epoch_detail: float | None = None
 
@@ -46,7 +45,7 @@ class _BatchesIterator(chainer.dataset.Iterator):
             cursor.finish_epoch()
         self.previous_epoch_detail = self.epoch_detail
         batch = cursor.batches()[cursor.used]
-        cursor.advance(1)
+        cursor.used += 1
         self.is_new_epoch = cursor.used == cursor.length
         if self.is_new_epoch:
             cursor.finish_epoch()
@@ -211,7 +210,7 @@ class TrainerUpdater(training.Updater):
 
     def _load(self, path: Path) -> None:
         initial = numeric_options(self._updater)
-        saving.restore(path, self._updater, self._batches, is_snapshot=True)
+        loading.restore(path, self._updater, self._batches, is_snapshot=True)
         self._postponed = [postpone(self._updater, initial)]
 
     def _resume_options(self) -> None:

@@ -111,6 +111,11 @@ def synchronized(
         yield links.outputs
 
 
+def is_normalization(layer: chainer.Link) -> bool:
+    links = chainer.links
+    return isinstance(layer, links.BatchNormalization | links.DecorrelatedBatchNormalization)
+
+
 def running_statistics(model: chainer.Link, layer: str) -> tuple[Array, Array] | None:
     for name in filter(None, layer.split(".")):
         model = model[int(name)] if isinstance(model, chainer.ChainList) else getattr(model, name)

@@ -1,23 +1,22 @@
 """The `Engine` protocol for Chainer: all of a process's replicas."""
 
 import contextlib
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import chainer
 import numpy as np
-from chainer import functions, links
+from chainer import functions
 
-from xbackend._backends.chainer_backend import arrays, models, multi_tensor
+from xbackend._backends.chainer_backend import arrays, models, multi_tensor, replicas
+from xbackend._backends.chainer_backend.parallel_updater import run_round
 from xbackend._backends.chainer_backend.replicas import Replica, is_buffer, sent
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array
 from xbackend._core.protocols.distributed import Communicator
-from xbackend._core.protocols.training import UPDATE, Report
+from xbackend._core.protocols.training import UPDATE, Round
 from xbackend.errors import ArgumentError
-
-_NORMALIZATIONS = (links.BatchNormalization, links.DecorrelatedBatchNormalization)
 
 
 def _scaled(term: chainer.Variable, factor: Any) -> chainer.Variable:
@@ -27,25 +26,7 @@ def _scaled(term: chainer.Variable, factor: Any) -> chainer.Variable:
     return functions.sum(scaled) if scaled.ndim else scaled
 
 
-def _flat_gradient(parameters: Sequence[chainer.Parameter], dtype: Any, xp: Any) -> Array:
-    """Joined end to end, with zeros for a parameter that has no gradient."""
-    pieces = [each.grad for each in parameters]
-    missing = [each.size for each, piece in zip(parameters, pieces, strict=True) if piece is None]
-    zeros = xp.zeros(max(missing), dtype) if missing else None
-    flat = xp.concatenate(
-        [
-            zeros[: each.size] if piece is None and zeros is not None else piece.ravel()
-            for each, piece in zip(parameters, pieces, strict=True)
-        ]
-    )
-    return flat.astype(dtype, copy=False)
-
-
 class ChainerEngine:
-    """Chainer's ParallelUpdater will not do: it weighs the shares equally, fails on an empty one,
-    and adds a tied gradient twice.
-    """
-
     def __init__(
         self,
         model: chainer.Link,
@@ -63,28 +44,38 @@ class ChainerEngine:
         self._model, self._communicator = model, communicator
         self._devices = [arrays.native_device(device) for device in devices]
         self._is_evaluating = False
-        self.trained: dict[str, chainer.Parameter] = {}
-        self._replicate(models.unique_parameters(model))
+        self._members: list[int] = []
         self.refresh()
 
-    def _replicate(self, parameters: dict[str, chainer.Parameter]) -> None:
-        self._parameters, originals = parameters, list(parameters.values())
+    def _replicate(self, layers: dict[str, chainer.Link]) -> None:
+        originals = list(self.parameters.values())
         self._copies = [Replica(self._model, originals, device) for device in self._devices[1:]]
         self.replicas = [self._model, *(each.model for each in self._copies)]
         self._replicated = [originals, *(each.parameters for each in self._copies)]
+        self.layers = [layers, *(each.layers for each in self._copies)]
+        self.settle()
 
     def refresh(self) -> None:
-        current = models.unique_parameters(self._model)
-        if list(map(id, current.values())) != list(map(id, self._parameters.values())):
-            self._replicate(current)
+        layers = dict(models.walk(self._model))
+        self.parameters = models.unique_parameters(self._model)
+        members = list(map(id, (*layers.values(), *self.parameters.values())))
+        if members != self._members:
+            self._replicate(layers)
+            self._members = members
+        before = self._attributes
+        self.settle()
+        changed = replicas.settings_changed(before, self._attributes)
         for replica in self._copies:
-            replica.follow()
+            replica.follow(changed)
         self.trained = {
             name: parameter
-            for name, parameter in self._parameters.items()
+            for name, parameter in self.parameters.items()
             if parameter.array is not None and not models.is_frozen(parameter)
         }
         self._slots = list(map(models.buffer_slots, self.replicas))
+
+    def settle(self) -> None:
+        self._attributes = replicas.attributes(self.layers[0] if self._copies else {})
 
     def buffers(self, replica: int) -> dict[str, Any]:
         values = ((name, getattr(*slot)) for name, slot in self._slots[replica].items())
@@ -101,34 +92,22 @@ class ChainerEngine:
                 else:
                     setattr(link, attribute, sent(value, device))
 
-    def buffer_owner(self, replica: int, name: str) -> chainer.Link:
-        return self._slots[replica][name][0]
-
-    def normalization_buffers(self) -> set[str]:
-        slots = self._slots[0].items()
-        return {name for name, (link, _) in slots if isinstance(link, _NORMALIZATIONS)}
-
-    def stamp(self, ignored: Collection[str]) -> Any:
-        """Chainer keeps no count of writes."""
-        return self.digest(ignored)
-
-    def edits(self, stamp: Any, ignored: Collection[str]) -> list[Any]:
-        digest = self.digest(ignored)
-        with chainer.using_device(self._devices[0]):
-            return [digest != stamp, digest]
-
-    def digest(self, ignored: Collection[str]) -> Any:
-        weights = (each.array for each in self._parameters.values())
-        buffers = (each for name, each in self.buffers(0).items() if name not in ignored)
-        with chainer.using_device(self._devices[0]):
-            return multi_tensor.checksum([*weights, *buffers])
-
-    def clear_gradients(self, stepped: Collection[int]) -> None:
+    def start_step(self, stepped: Collection[int]) -> None:
         self._stepped = stepped
-        for parameters in self._replicated:
-            for parameter in parameters:
-                parameter.cleargrad()
-        self._after_backward = [[None] * len(each) for each in self._replicated]
+        self._totals: dict[int, Array] = {}  # These are by the `id` of the model's parameter.
+        self._clear(0)
+
+    def _clear(self, replica: int) -> None:
+        for parameter in self._replicated[replica]:
+            parameter.cleargrad()
+
+    def run(self, passes: Round, conclude: Callable[[], None] | None) -> None:
+        def end_step() -> None:
+            if conclude is not None:
+                self._sum_over_ranks()
+                conclude()
+
+        run_round(passes, self._devices, self._clear, self._collect, end_step)
 
     @contextlib.contextmanager
     def running(self, replica: int) -> Iterator[chainer.Link]:
@@ -138,65 +117,66 @@ class ChainerEngine:
         ):
             yield self.replicas[replica]
 
-    def has_stray_gradient(self, replica: int) -> bool:
-        pairs = zip(self._replicated[replica], self._after_backward[replica], strict=True)
-        return any(parameter.grad is not gradient for parameter, gradient in pairs)
+    def gradient_stamp(self, replica: int) -> object:
+        return [id(each.grad) for each in self._replicated[replica]]
 
     def backward(
-        self, replica: int, terms: Sequence[tuple[chainer.Variable, Any]], *, last: bool
+        self, replica: int, terms: Sequence[tuple[chainer.Variable, Any]], only_if: Array = None
     ) -> None:
         with self.running(replica):
             if scaled := [_scaled(*term) for term in terms if term[0].requires_grad]:
                 sum(scaled[1:], scaled[0]).backward()
-        if not last:
-            self._after_backward[replica] = [each.grad for each in self._replicated[replica]]
+            if only_if is not None:
+                counts = multi_tensor.detach(only_if).reshape(()) != 0
+                for each in self._replicated[replica]:
+                    if each.grad is not None:
+                        each.grad = np.where(counts, each.grad, each.dtype.type(0))
 
-    def end_backward(self) -> None:
-        """The gradient becomes one vector, stepped parameters first, to take few kernels."""
-        names = list(self._parameters)
-        trained = [index for index, name in enumerate(names) if name in self.trained]
-        is_unused = [all(each[at].grad is None for each in self._replicated) for at in trained]
-        self._unused = sum(1 << position for position, flag in enumerate(is_unused) if flag)
-        if self._communicator.size == 1:
-            trained = [index for index, flag in zip(trained, is_unused, strict=True) if not flag]
-        originals = self._replicated[0]
-        trained.sort(key=lambda index: id(originals[index]) not in self._stepped)
-        self._packed = [originals[index] for index in trained]
-        self._stepped_size = sum(each.size for each in self._packed if id(each) in self._stepped)
-        self._gradient, self._square = None, 0.0
-        if trained:
-            self._gradient = self._summed_gradient(trained)
-            with chainer.using_device(self._devices[0]), np.errstate(all="ignore"):
-                stepped = self._gradient[: self._stepped_size]
-                self._square = stepped.dot(stepped)
-        for parameters in self._replicated:
-            for parameter in parameters:
-                parameter.cleargrad()
-        self._after_backward = []
-
-    def _summed_gradient(self, indices: list[int]) -> Array:
-        dtype = np.result_type(np.float32, *{each.dtype for each in self._packed})
-        first, flats = self._devices[0], []
-        for device, parameters in zip(self._devices, self._replicated, strict=True):
-            with chainer.using_device(device):
-                flats.append(_flat_gradient([parameters[at] for at in indices], dtype, device.xp))
+    def _collect(self, replica: int) -> None:
+        """Move a replica's gradient into the step's. One array may be that of two parameters."""
+        first, totals = self._devices[0], self._totals
         with chainer.using_device(first), np.errstate(all="ignore"):
-            for flat in flats[1:]:
-                flats[0] += first.send(flat)
-            return self._communicator.sum(flats[0], UPDATE)
+            for original, own in zip(self._replicated[0], self._replicated[replica], strict=True):
+                if (gradient := own.grad) is not None:
+                    wide = np.promote_types(gradient.dtype, np.float32)
+                    gradient = first.send(gradient).astype(wide, copy=False)
+                    key = id(original)
+                    totals[key] = totals[key] + gradient if key in totals else gradient
+        self._clear(replica)
 
-    def fetch(self, values: Sequence[Any]) -> list[list[float]]:
-        # Under NCCL, this is where the sum over the ranks is waited for.
-        with self._communicator.waiting(UPDATE, final=False):
-            *fetched, (square,) = multi_tensor.fetch([*values, self._square])
-        self._norm = math.sqrt(square)
-        return fetched
+    def _sum_over_ranks(self) -> None:
+        """The gradient becomes one vector, stepped parameters first, to take few kernels."""
+        totals, self._totals, self._gradient = self._totals, {}, None
+        self._used, is_alone = set(totals), self._communicator.size == 1
+        # This takes in a lazy parameter that a pass has shaped.
+        reached = (x for x in self.parameters.values() if id(x) in totals and x.array is not None)
+        packed = (
+            itertools.filterfalse(models.is_frozen, reached) if is_alone else self.trained.values()
+        )
+        self._packed = sorted(packed, key=lambda each: id(each) not in self._stepped)
+        self._stepped_size = sum(each.size for each in self._packed if id(each) in self._stepped)
+        if not self._packed:
+            return
+        xp = self._devices[0].xp
+        dtype = np.result_type(np.float32, *{each.dtype for each in self._packed})
+        with chainer.using_device(self._devices[0]), np.errstate(all="ignore"):
+            pieces = [
+                totals[id(each)].ravel() if id(each) in totals else xp.zeros(each.size, dtype)
+                for each in self._packed
+            ]
+            flat = xp.concatenate(pieces).astype(dtype, copy=False)
+            self._gradient = self._communicator.sum(flat, UPDATE)
+
+    def norm(self) -> Any:
+        if self._gradient is None:
+            return 0.0
+        with chainer.using_device(self._devices[0]), np.errstate(all="ignore"):
+            stepped = self._gradient[: self._stepped_size]
+            return np.sqrt(stepped.dot(stepped).astype(np.float64))
 
     def unused(self) -> int:
-        return self._unused
-
-    def exchange(self, report: Report) -> tuple[list[Report], float]:
-        return self._communicator.gather(report, UPDATE), self._norm
+        trained = enumerate(self.trained.values())
+        return sum(1 << at for at, each in trained if id(each) not in self._used)
 
     def finish_gradients(self, unused: int, factor: float, clip: float) -> None:
         gradient, self._gradient, end = self._gradient, None, 0
@@ -216,7 +196,7 @@ class ChainerEngine:
                     parameter.grad = piece.reshape(parameter.shape)
 
     def abandon(self) -> None:
-        self._gradient = None
+        self._gradient, self._totals = None, {}
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -1,10 +1,9 @@
 """The `Loaders` protocol for Chainer."""
 
-from collections.abc import Callable
-
 from xbackend._backends.chainer_backend import arrays
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array
+from xbackend._core.protocols.training import Follow
 
 
 def upload(array: Array, device: Device) -> Array:
@@ -16,6 +15,5 @@ def start_worker() -> None:
     """Chainer keeps no threads of its own."""
 
 
-def delivery_counter() -> Callable[[], int] | None:
+def watch(follow: Follow) -> None:
     """Chainer's iterators index a dataset, and take no sampler."""
-    return None

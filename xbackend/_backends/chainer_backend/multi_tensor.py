@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,6 +15,7 @@ from xbackend._core import cupy_arrays
 from xbackend._core.devices import Device
 from xbackend._core.host import host_array
 from xbackend._core.protocols import Array
+from xbackend._core.protocols.training import CHECKSUM_MODULUS
 
 
 def is_array(value: Any) -> bool:
@@ -106,7 +107,7 @@ def fits(target: Any, value: Any) -> bool:
     return both and (target.shape, target.dtype) == (value.shape, value.dtype)
 
 
-def copies(values: Sequence[Any], reusing: Sequence[Any]) -> list[Any]:
+def copies(values: Sequence[Any]) -> list[Any]:
     results = [each.copy() if isinstance(each, np.ndarray) else each for each in values]
     for indices in _on_gpus(values).values():
         flat, end = _joined(values, indices), 0
@@ -120,42 +121,34 @@ def _words(value: Array) -> Array:
     return value.ravel().view(f"u{min(value.dtype.itemsize, 8)}")
 
 
+def _differs(first: Any, second: Any) -> Any:
+    if not is_array(first):
+        return repr(first) != repr(second)  # NaN is unequal to itself.
+    with cupy_arrays.on_device_of(first):
+        return (_words(first) != _words(second)).any()
+
+
 def differ(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
-    firsts, seconds = [first for first, _ in pairs], [second for _, second in pairs]
-    pairs = [pair for pair in pairs if not cupy_arrays.is_cupy_array(pair[0])]
-    pairs += [(_joined(firsts, at), _joined(seconds, at)) for at in _on_gpus(firsts).values()]
-    flags = []
-    for first, second in pairs:
-        with cupy_arrays.on_device_of(first):
-            if is_array(first):
-                flags.append((_words(first) != _words(second)).any())
-            else:
-                flags.append(repr(first) != repr(second))  # NaN is unequal to itself.
-    return flags
+    return list(itertools.starmap(_differs, pairs))
 
 
-def _bit_sum(value: Any) -> Any:
-    if not is_array(value):
-        return np.uint64(zlib.crc32(repr(value).encode()))
-    total = _words(value).sum(dtype=np.uint64)
-    # Only 53 bits of a number survive `fetch`, so the upper half is added to the lower.
-    return (total >> np.uint64(32)) + (total & np.uint64(2**32 - 1))
+def _checksum(value: Any) -> Any:
+    if not cupy_arrays.is_cupy_array(value):
+        data: Any = np.ascontiguousarray(value) if is_array(value) else repr(value).encode()
+        return zlib.crc32(data)
+    with cupy_arrays.on_device_of(value):
+        # This is Fletcher's sum, whose integers no order of adding changes.
+        total = _words(value).cumsum(dtype=np.uint64).sum() + np.uint64(value.size)
+        return total % np.uint64(CHECKSUM_MODULUS)
 
 
-def checksum(values: Sequence[Any]) -> Any:
-    """A sum of all their bits, which no order of adding changes. Their GPU must be current."""
-    on_host = (each for each in values if not cupy_arrays.is_cupy_array(each))
-    joined = (_joined(values, indices) for indices in _on_gpus(values).values())
-    return sum(map(_bit_sum, itertools.chain(on_host, joined)), np.uint64(0))
+def checksums(values: Sequence[Any]) -> list[Any]:
+    return [_checksum(detach(each)) for each in values]
 
 
-def versions(values: Sequence[Any]) -> list[Hashable]:
-    """Chainer counts no writes, so these are checksums."""
-    sums = []
-    for value in values:
-        with cupy_arrays.on_device_of(value):
-            sums.append(_bit_sum(value))
-    return [total for (total,) in fetch(sums)]
+def stamps(values: Sequence[Any]) -> list[Any]:
+    """Chainer counts no writes."""
+    return checksums(values)
 
 
 def start_averages(parameters: Sequence[chainer.Parameter]) -> list[Array]:

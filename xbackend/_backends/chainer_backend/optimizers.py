@@ -316,11 +316,6 @@ def step(optimizer: base.Optimizer) -> None:
         optimizer.update()
 
 
-def may_draw(optimizer: base.Optimizer) -> bool:
-    """Any parameter's rule can have a hook such as GradientNoise."""
-    return True
-
-
 def start_scheduler(
     schedule: Any, optimizers: Sequence[base.Optimizer]
 ) -> Callable[[], None] | None:

@@ -1,7 +1,9 @@
 """Copies of a model that follow the original."""
 
 import copy
-from collections.abc import Sequence
+import pickle
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import chainer
@@ -10,15 +12,39 @@ import numpy as np
 from xbackend._backends.chainer_backend import models, multi_tensor
 from xbackend._core import cupy_arrays, nested
 from xbackend._core.host import is_numeric
-from xbackend._core.protocols import Array
 from xbackend.errors import UnsupportedTypeError
 
 _PLAIN = (bool, int, float, str, type(None), np.generic, np.ndarray)
-_ABSENT = object()
+_MUTABLE = {list, dict, np.ndarray}
+
+Attributes = dict[tuple[str, str], tuple[Any, int]]  # By link and name: the value and a checksum
 
 
 def _is_plain(value: Any) -> bool:
     return all(isinstance(leaf, _PLAIN) for _, leaf in nested.leaves(value))
+
+
+def attributes(layers: Mapping[str, chainer.Link]) -> Attributes:
+    """A checksum shows that a list, a dict or a host array has been changed in place."""
+    return {
+        (prefix, name): (value, _checksum(value) if type(value) in _MUTABLE else 0)
+        for prefix, link in layers.items()
+        for name, value in vars(link).items()
+    }
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(pickle.dumps(value)) if _is_plain(value) else 0
+
+
+def settings_changed(before: Attributes, now: Attributes) -> dict[tuple[str, str], Any]:
+    """The attributes that differ, and that hold numbers, strings or arrays."""
+    return {
+        key: value
+        for key, (value, checksum) in now.items()
+        if (old := before.get(key)) is None or old[0] is not value or old[1] != checksum
+        if cupy_arrays.is_cupy_array(value) or _is_plain(value)
+    }
 
 
 def is_buffer(value: Any) -> bool:
@@ -71,17 +97,11 @@ class Replica:
                 "files, locks and the like outside it."
             ) from error
         self.model.to_device(device)
-        self._sources: dict[tuple[int, str], Array] = {}
+        self.layers = dict(models.walk(self.model))
         self._pairs = list(zip(parameters, self.parameters, strict=True))
-        self._links = [
-            (link, copied)
-            for (_, link), (_, copied) in zip(
-                models.walk(model), models.walk(self.model), strict=True
-            )
-        ]
 
-    def follow(self) -> None:
-        """Take the original's weights and plain settings, such as a dropout ratio."""
+    def follow(self, settings: Mapping[tuple[str, str], Any]) -> None:
+        """Take the original's weights, and the `settings` that the program has changed there."""
         for original, copied in self._pairs:
             if original.array is None:
                 continue
@@ -95,16 +115,7 @@ class Replica:
             else:  # `copydata` would make an array of the configured dtype, not the original's.
                 copied.array = sent(original.array, self.device)
             copied._requires_grad = copied.node._requires_grad = not models.is_frozen(original)
-        for link, copied in self._links:
-            settings = vars(copied)
-            for name, value in vars(link).items():
-                if name in link._persistent:
-                    # The Updater's policy decides on the buffers that both replicas have.
-                    if settings.get(name) is None or not is_buffer(value):
-                        settings[name] = sent(value, self.device)
-                elif cupy_arrays.is_cupy_array(value):
-                    if self._sources.get((id(link), name)) is not value:
-                        self._sources[id(link), name] = value
-                        settings[name] = sent(value, self.device)
-                elif settings.get(name, _ABSENT) is not value and _is_plain(value):
-                    settings[name] = value
+        for (prefix, name), value in settings.items():
+            link = self.layers[prefix]
+            is_moved = cupy_arrays.is_cupy_array(value) or name in link._persistent
+            vars(link)[name] = sent(value, self.device) if is_moved else copy.deepcopy(value)

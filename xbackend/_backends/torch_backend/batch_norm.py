@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from xbackend._backends.torch_backend import models
 from xbackend._core.protocols.training import BatchStatistics
@@ -136,6 +136,11 @@ def synchronized(model: nn.Module, statistics: BatchStatistics) -> Iterator[list
             vars(layer).pop("forward")
             if forward is not None:
                 vars(layer)["forward"] = forward
+
+
+def is_normalization(layer: nn.Module) -> bool:
+    name = layer.original_name if isinstance(layer, torch.jit.ScriptModule) else ""
+    return isinstance(layer, _NormBase) or name.startswith(("BatchNorm", "InstanceNorm"))
 
 
 def _layer(model: nn.Module, path: str) -> nn.Module:

@@ -1,27 +1,25 @@
 """The `Engine` protocol for PyTorch: one replica in each process."""
 
 import contextlib
-import itertools
-import math
+import functools
 import sys
 import warnings
-import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parameter import is_lazy
 
-from xbackend._backends.torch_backend import arrays, gradients, models, multi_tensor
-from xbackend._backends.torch_backend.gradients import version_of
-from xbackend._backends.torch_backend.inventory import Inventory
+from xbackend._backends.torch_backend import arrays, models, multi_tensor
 from xbackend._backends.torch_backend.reducer import Reducer
 from xbackend._core.devices import Device
 from xbackend._core.protocols.distributed import Communicator
-from xbackend._core.protocols.training import UPDATE, Report
+from xbackend._core.protocols.training import Round
 from xbackend.errors import ArgumentError
 
-_NOTHING = contextlib.nullcontext()
+_LARGE = 2**18  # A CPU's norm of more float32 values than this rounds badly, so it takes parts.
 
 
 def _without_parallel_wrappers(model: nn.Module) -> nn.Module:
@@ -49,10 +47,36 @@ def _refuse_sharded(model: nn.Module) -> None:
         )
 
 
-def _seed(like: torch.Tensor, factor: Any) -> torch.Tensor | None:
-    if isinstance(factor, torch.Tensor):
-        return factor.to(like).reshape(like.shape)
-    return None if factor == 1 else torch.full_like(like, factor)  # Autograd supplies the 1.
+def _is_ordinary(buffer: torch.Tensor | None) -> bool:
+    return buffer is None or not (
+        is_lazy(buffer) or buffer.is_quantized or models.why_unwritable(buffer)
+    )
+
+
+def _gradients(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
+    return [gradient for each in parameters if (gradient := each.grad) is not None]
+
+
+class _GradientHooks:
+    """Note which parameters backward reaches, and drop what a share of weight 0 gives them."""
+
+    def __init__(self) -> None:
+        self.reached: set[int] = set()
+        self.used: set[int] = set()  # A custom Function may reach a parameter with no gradient.
+        self.only_if: torch.Tensor | None = None
+
+    def __call__(self, index: int, gradients: tuple[Any]) -> tuple[torch.Tensor] | None:
+        self.reached.add(index)
+        if (gradient := gradients[0]) is None:
+            return None
+        self.used.add(index)
+        if self.only_if is None:
+            return None
+        if gradient.is_sparse:
+            gradient = gradient.coalesce()
+            gradient.values().masked_fill_(~self.only_if, 0)
+            return (gradient,)
+        return (torch.where(self.only_if, gradient, 0),)
 
 
 class TorchEngine:
@@ -78,182 +102,155 @@ class TorchEngine:
         self.replicas = [models.unwrap(model)]
         self._device_type, self._precision = device.type, precision
         self._communicator = communicator
-        self._inventory = Inventory(self.replicas[0])
         self._reducer: Reducer | None = None
-        self._prepared_for: tuple[object, object] = None, None
+        self._hooks, self._handles, self._nodes = _GradientHooks(), list[Any](), list[Any]()
         self._is_evaluating = False
-
-    @property
-    def trained(self) -> Mapping[str, nn.Parameter]:
-        return self._inventory.trained
+        self.refresh()
 
     def refresh(self) -> None:
-        if not self._inventory.is_current():
-            self._inventory = Inventory(self.replicas[0])
+        """A tied parameter or a shared layer is listed under its first name."""
+        first: dict[int, tuple[str, Any]] = {}
+        parameters: dict[int, tuple[str, nn.Parameter]] = {}
+        self._slots: dict[str, tuple[Any, str]] = {}
+        for prefix, layer in models.walk(self.replicas[0]):
+            if first.setdefault(id(layer), (prefix, layer))[0] != prefix:
+                continue
+            for name, each in layer._parameters.items():
+                if each is not None:
+                    parameters.setdefault(id(each), (prefix + name, each))
+            for name, each in layer._buffers.items():
+                if _is_ordinary(each):
+                    self._slots[prefix + name] = layer._buffers, name
+        self.layers, self.parameters = [dict(first.values())], dict(parameters.values())
+        self.trained = {
+            name: each
+            for name, each in self.parameters.items()
+            if each.requires_grad and not is_lazy(each)
+        }
+
+    def settle(self) -> None:
+        """There is no copy to tell of the program's changes."""
 
     def buffers(self, replica: int) -> dict[str, Any]:
-        return self._inventory.buffers()
+        """A buffer may be None. One that the forward pass has deleted is left out."""
+        return {name: held[key] for name, (held, key) in self._slots.items() if key in held}
 
     def write_buffers(self, replica: int, values: Mapping[str, Any]) -> None:
-        self._inventory.write_buffers(values)
-
-    def buffer_owner(self, replica: int, name: str) -> nn.Module:
-        return self._inventory.owner(name)
-
-    def normalization_buffers(self) -> set[str]:
-        return self._inventory.normalization_buffers()
-
-    def _shared_buffers(self, ignored: Collection[str]) -> list[Any]:
-        return [each for name, each in self.buffers(0).items() if name not in ignored]
-
-    def stamp(self, ignored: Collection[str]) -> object:
-        parameters = self._inventory.parameters
-        return (
-            list(map(version_of, parameters)),
-            list(map(torch.Tensor.data_ptr, parameters)),
-            multi_tensor.versions(self._shared_buffers(ignored)),
-        )
-
-    def edits(self, stamp: object, ignored: Collection[str]) -> list[Any]:
-        return [False, 0] if self.stamp(ignored) == stamp else [True, self.digest(ignored)]
-
-    def digest(self, ignored: Collection[str]) -> int:
-        buffers = self._shared_buffers(ignored)
-        tensors = [each for each in (*self._inventory.parameters, *buffers) if each is not None]
-        # Integer sums of the bits do not depend on the order of addition.
-        sums = [
-            bits.view(torch.int16 if len(bits) % 2 == 0 else torch.uint8).sum()
-            for bits in map(multi_tensor.as_bytes, tensors)
-        ]
-        return zlib.crc32(repr(multi_tensor.fetch(sums)).encode())
+        live, in_place = self.buffers(replica), []
+        for name, value in values.items():
+            if multi_tensor.can_overwrite(live.get(name), value):
+                in_place.append((live[name], value))
+            else:
+                held, key = self._slots[name]
+                held[key] = None if value is None else value.clone()
+        multi_tensor.copy_into(in_place)
 
     def needs_reducer(self) -> bool:
         return self._communicator.size > 1
 
-    def _prepare(self, stepped: Collection[int]) -> None:
-        trained = list(self.trained.values())
-        self._stepped = [each for each in trained if id(each) in stepped]
-        self._not_stepped = [each for each in trained if id(each) not in stepped]
-        self._stepped_norm = gradients.Norm(self._stepped)
-        if self._reducer is not None and not self._reducer.covers(trained):
-            self.abandon()
-        if self._reducer is None and trained and self.needs_reducer():
-            self._reducer = Reducer(self.replicas[0], self.trained, self._communicator)
-        self._prepared_for = self._inventory, stepped
-
-    def clear_gradients(self, stepped: Collection[int]) -> None:
-        if self._prepared_for[0] is not self._inventory or self._prepared_for[1] is not stepped:
-            self._prepare(stepped)
-        for parameter in self._inventory.parameters:
+    def start_step(self, stepped: Collection[int]) -> None:
+        self._stepped = stepped
+        for parameter in self.parameters.values():
             parameter.grad = None
-        self._after_backward: list[int] = []
-        if self._reducer is not None:
-            self._reducer.start_step()
-            self._versions = list(map(version_of, self.trained.values()))
+        if [id(each.variable) for each in self._nodes] != list(map(id, self.trained.values())):
+            self.abandon()
+        if self._reducer is None and self.trained and self.needs_reducer():
+            self._reducer = Reducer(self.layers[0].values(), self.trained, self._communicator)
+            self._add_hooks()
+        self._hooks.used.clear()
 
-    def running(self, replica: int) -> contextlib.AbstractContextManager[nn.Module]:
-        is_plain = self._precision == "float32" and self._reducer is None
-        if is_plain and torch.is_grad_enabled() != self._is_evaluating:
-            return contextlib.nullcontext(self._model)
-        return self._with_modes()
+    def _add_hooks(self) -> None:
+        """They are on the graph's nodes, and so leave nothing on the user's parameters."""
+        with torch.enable_grad():
+            self._nodes = [get_gradient_edge(each).node for each in self.trained.values()]
+        self._handles = [
+            node.register_prehook(functools.partial(self._hooks, index))
+            for index, node in enumerate(self._nodes)
+        ]
+
+    def run(self, passes: Round, conclude: Callable[[], None] | None) -> None:
+        if (reducer := self._reducer) is None:
+            passes.forward(0)
+            passes.backward(0)
+        else:
+            reducer.forward(lambda: passes.forward(0), is_last=conclude is not None)
+            self._hooks.reached.clear()
+            with reducer.explaining():
+                passes.backward(0)
+            if conclude is not None:
+                trained = enumerate(self.trained.values())
+                reducer.finish([each for at, each in trained if at not in self._hooks.reached])
+        if conclude is not None:
+            conclude()
 
     @contextlib.contextmanager
-    def _with_modes(self) -> Iterator[nn.Module]:
-        autocast: contextlib.AbstractContextManager[Any] = _NOTHING
-        if self._precision != "float32":
-            autocast = torch.autocast(self._device_type, getattr(torch, self._precision))
-        reducer = None if self._is_evaluating else self._reducer
-        with (
-            torch.set_grad_enabled(not self._is_evaluating),
-            autocast,
-            reducer.visible_to_the_compiler() if reducer else _NOTHING,
-        ):
+    def running(self, replica: int) -> Iterator[nn.Module]:
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.set_grad_enabled(not self._is_evaluating))
+            if self._precision != "float32":
+                dtype = getattr(torch, self._precision)
+                modes.enter_context(torch.autocast(self._device_type, dtype))
             yield self._model
 
-    def _gradient_stamp(self) -> list[int]:
-        return list(map(version_of, gradients.of(self.trained.values())))
-
-    def has_stray_gradient(self, replica: int) -> bool:
-        return self._gradient_stamp() != self._after_backward
+    def gradient_stamp(self, replica: int) -> object:
+        return [each._version for each in _gradients(self.trained.values())]
 
     def backward(
-        self, replica: int, terms: Sequence[tuple[torch.Tensor, Any]], *, last: bool
+        self, replica: int, terms: Sequence[tuple[torch.Tensor, Any]], only_if: Any = None
     ) -> None:
-        roots, seeds = [], []
-        for term, factor in terms:
-            if term.requires_grad:
-                roots.append(term)
-                seeds.append(_seed(term, factor))
-        if last and self._reducer is not None:
-            self._reducer.backward(roots, seeds)
-        elif roots:
-            torch.autograd.backward(roots, seeds)
-        if not last:
-            self._after_backward = self._gradient_stamp()
+        roots = [(term, factor) for term, factor in terms if term.requires_grad]
+        seeds = [
+            factor.to(term).reshape(term.shape)
+            if torch.is_tensor(factor)
+            else torch.full_like(term, factor)
+            for term, factor in roots
+        ]
+        if only_if is not None and not self._nodes:
+            self._add_hooks()
+        self._hooks.only_if = None if only_if is None else only_if.reshape(()) != 0
+        try:
+            torch.autograd.backward([term for term, _ in roots], seeds)
+        finally:
+            self._hooks.only_if = None
 
-    def end_backward(self) -> None:
-        """With no other rank to wait for, the norm can be fetched together with the losses."""
-        if self._reducer is None:
-            self._norms, self._gradient_count = self._stepped_norm.parts()
-        else:
-            self._reducer.end_backward()
-            self._norms = []
+    def _divisor(self) -> int:
+        """DDP leaves the mean over the ranks."""
+        return 1 if self._reducer is None else self._communicator.size
 
-    def fetch(self, values: Sequence[Any]) -> list[list[float]]:
-        fetched = multi_tensor.fetch([*values, *self._norms])
-        self._norm = math.hypot(*itertools.chain(*fetched[len(values) :]))
-        return fetched[: len(values)]
+    def norm(self) -> torch.Tensor:
+        parts: list[torch.Tensor] = []
+        for each in _gradients(x for x in self.trained.values() if id(x) in self._stepped):
+            each = each.coalesce().values() if each.is_sparse else each
+            each = each.float() if each.itemsize < 4 else each  # Half precision would overflow.
+            parts += (
+                each.flatten().split(_LARGE) if each.numel() > _LARGE and each.is_cpu else [each]
+            )
+        return nn.utils.get_total_norm(parts, foreach=True).double() * self._divisor()
 
     def unused(self) -> int:
-        if self._reducer is not None:
-            return self._reducer.unused
-        if self._gradient_count == len(self.trained):
-            return 0
+        if self._reducer is not None:  # DDP has given each a gradient.
+            return sum(1 << at for at in range(len(self.trained)) if at not in self._hooks.used)
         return sum(1 << at for at, each in enumerate(self.trained.values()) if each.grad is None)
 
-    def exchange(self, report: Report) -> tuple[list[Report], float]:
-        if self._reducer is None:
-            return self._communicator.gather(report, UPDATE), self._norm
-        self._warn_of_writes()
-        with self._communicator.waiting(UPDATE):
-            self._reducer.finish(report)
-            # The buckets' norm would be quicker, but their layout changes after the first step,
-            # so a resumed run would round it differently.
-            reports, norms = self._reducer.receive(self._stepped_norm.parts()[0])
-        # DDP has divided the sum by the number of ranks.
-        norm = math.hypot(*norms) * self._communicator.size
-        return reports or self._communicator.gather(report, UPDATE), norm
-
-    def _warn_of_writes(self) -> None:
-        versions = list(map(version_of, self.trained.values()))
-        if versions == self._versions:
-            return
-        for name, now, before in zip(self.trained, versions, self._versions, strict=True):
-            if now != before:
-                warnings.warn(
-                    f"The model writes to its parameter {name} as it runs, as max_norm does. If "
-                    "that depends on the data, the replicas drift apart: write between steps.",
-                    stacklevel=1,
-                )
-
     def finish_gradients(self, unused: int, factor: float, clip: float) -> None:
-        factor *= self._communicator.size
-        if factor * clip != 1:
-            # The buckets are fewer than their views.
-            buckets = self._reducer.buckets() if self._reducer and not self._not_stepped else []
-            gradients.scale(buckets or gradients.of(self._stepped), factor * clip)
-        if self._not_stepped:
-            gradients.scale(gradients.of(self._not_stepped), factor)
-        if unused:
-            for index, parameter in enumerate(self.trained.values()):
-                if unused >> index & 1:
-                    parameter.grad = None
+        groups: dict[tuple[bool, torch.dtype], list[torch.Tensor]] = {}
+        for index, parameter in enumerate(self.trained.values()):
+            if unused >> index & 1:
+                parameter.grad = None
+            elif (gradient := parameter.grad) is not None:
+                key = id(parameter) in self._stepped, gradient.dtype
+                groups.setdefault(key, []).append(gradient)
+        for (is_stepped, dtype), gradients in groups.items():
+            if (scale := factor * self._divisor() * (clip if is_stepped else 1)) != 1:
+                # A plain number would be made into a tensor once for each gradient.
+                wide = torch.promote_types(dtype, torch.float32)
+                torch._foreach_mul_(gradients, torch.tensor(scale, dtype=wide, device="cpu"))
 
     def abandon(self) -> None:
         """DDP cannot start a step while one is unfinished, so the next step makes a new one."""
-        if self._reducer is not None:
-            self._reducer.close()
-        self._reducer, self._prepared_for = None, (None, None)
+        for handle in self._handles:
+            handle.remove()
+        self._reducer, self._handles, self._nodes = None, [], []
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -19,27 +19,27 @@ def is_model(obj: object) -> bool:
     return isinstance(obj, nn.Module)
 
 
-def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, PARALLEL_WRAPPERS):
-        return module.module
+def _wrappers() -> tuple[Any, ...]:
     # Importing torch._dynamo takes seconds, and no compiled module exists before it.
     compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
-    return module._orig_mod if compiled and isinstance(module, compiled) else None
+    return (*PARALLEL_WRAPPERS, compiled) if compiled else PARALLEL_WRAPPERS
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    while (inner := _wrapped_by(model)) is not None:
-        model = inner
+    while isinstance(model, _wrappers()):
+        model = model.module if isinstance(model, PARALLEL_WRAPPERS) else model._orig_mod
     return model
 
 
 def walk(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Yield each layer with the prefix of its names, looking through wrappers at any depth."""
-    model = unwrap(model)
-    yield prefix, model
-    for name, child in model._modules.items():
-        if child is not None:
-            yield from walk(child, f"{prefix}{name}.")
+    pending, wrappers = [(prefix, model)], _wrappers()
+    while pending:
+        prefix, layer = pending.pop()
+        layer = unwrap(layer) if isinstance(layer, wrappers) else layer
+        yield prefix, layer
+        if children := layer._modules.items():
+            pending += [(f"{prefix}{k}.", x) for k, x in reversed(list(children)) if x is not None]
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:

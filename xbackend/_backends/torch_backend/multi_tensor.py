@@ -2,20 +2,22 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from xbackend._backends.torch_backend import arrays
+from xbackend._backends.torch_backend import arrays, models
 from xbackend._core.devices import Device
 from xbackend._core.host import host_array
+from xbackend._core.protocols.training import CHECKSUM_MODULUS
 
 _DTYPE, _NDIM = attrgetter("dtype"), attrgetter("ndim")
 _NUMBERS = int, float
-_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 def on(device: Device) -> contextlib.AbstractContextManager[Any]:
@@ -99,14 +101,11 @@ def unpack(vector: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Ten
     return values
 
 
-def fits(target: Any, value: Any) -> bool:
-    """Whether `value` can be copied into `target` as it is."""
-    return (
-        target is not None
-        and value is not None
-        and target.shape == value.shape
-        and target.dtype == value.dtype
-    )
+def can_overwrite(target: Any, value: Any) -> bool:
+    """Neither an inference tensor nor an expanded one can be written."""
+    if target is None or value is None or target.is_inference() or 0 in target.stride():
+        return False
+    return (target.shape, target.dtype) == (value.shape, value.dtype)
 
 
 def copy_into(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -119,41 +118,45 @@ def copy_into(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
             torch._foreach_copy_(*zip(*group, strict=True))
 
 
-def copies(values: Sequence[Any], reusing: Sequence[Any]) -> list[Any]:
-    results, pairs = [], []
-    for value, old in zip(values, reusing, strict=True):
-        if value is not None and not fits(old, value):
-            old = torch.empty(value.shape, dtype=value.dtype, device=value.device)
-        if value is not None:
-            pairs.append((old, value))
-        results.append(None if value is None else old)
-    copy_into(pairs)
+def copies(values: Sequence[Any]) -> list[Any]:
+    results = [None if each is None else torch.empty_like(each) for each in values]
+    copy_into(pair for pair in zip(results, values, strict=True) if pair[0] is not None)
     return results
 
 
-def as_bytes(value: torch.Tensor) -> torch.Tensor:
+def _as_bytes(value: torch.Tensor) -> torch.Tensor:
     return value.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def _have_equal_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    # Wide words compare many times faster than bytes.
-    extents = len(first) | first.storage_offset() | second.storage_offset()
-    word = next(each for each in _WORDS if extents % each.itemsize == 0)
-    return torch.equal(first.view(word), second.view(word))
-
-
 def differ(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
-    pairs = [(as_bytes(a), as_bytes(b)) for a, b in pairs if a is not None and a.numel()]
     if all(first.is_cpu for first, _ in pairs):
-        return [not all(itertools.starmap(_have_equal_bits, pairs))]
+        return [np.array([not torch.equal(*pair) for pair in pairs])]
     # Bytes wrap round, so their difference is 0 only where they are equal.
-    return [torch.stack(torch._foreach_max(torch._foreach_sub(*zip(*pairs, strict=True))))]
+    filled = [map(_as_bytes, pair) for pair in pairs if pair[0].numel()]
+    flags = iter(
+        torch._foreach_max(torch._foreach_sub(*zip(*filled, strict=True))) if filled else ()
+    )
+    return [next(flags) if first.numel() else 0 for first, _ in pairs]
 
 
-def versions(values: Sequence[Any]) -> list[Hashable]:
+def _checksum(value: torch.Tensor | None) -> Any:
+    if value is None or value.is_quantized or models.why_unwritable(value):
+        return 0
+    if (data := _as_bytes(value)).is_cpu:
+        return zlib.crc32(data.numpy())
+    words = data.view(torch.int16) if value.itemsize > 1 else data
+    # This is Fletcher's sum, whose integers no order of adding changes.
+    return (words.cumsum(0).sum() + len(words)) % CHECKSUM_MODULUS
+
+
+def checksums(values: Sequence[Any]) -> list[Any]:
+    return list(map(_checksum, values))
+
+
+def stamps(values: Sequence[Any]) -> list[Any]:
     """An inference tensor counts no writes, but can be written only in inference mode."""
     return [
-        None if each is None else (each.data_ptr(), each.is_inference() or each._version)
+        0 if each is None else hash((each.data_ptr(), each.is_inference() or each._version))
         for each in values
     ]
 

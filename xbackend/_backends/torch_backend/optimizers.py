@@ -72,11 +72,6 @@ def step(optimizer: optim.Optimizer) -> None:
     optimizer.step()
 
 
-def may_draw(optimizer: optim.Optimizer) -> bool:
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(hooks) or type(optimizer) not in CLASSES.values()
-
-
 def start_scheduler(
     schedule: Any, optimizers: Sequence[optim.Optimizer]
 ) -> Callable[[], None] | None:

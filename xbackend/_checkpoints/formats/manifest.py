@@ -38,7 +38,7 @@ _UPDATER = {
     "other_optimizers?": [_OPTIMIZER],
     "scheduler": (_SCHEDULER, NoneType),
     "adjusted_options?": [str],
-    "ema?": ({"weights": {str: Stored}}, NoneType),
+    "ema?": ({"weights": {str: Stored}, "mass?": float}, NoneType),
 }
 _CHECKPOINT = {
     "updater": (_UPDATER, NoneType),

@@ -1,22 +1,32 @@
 """What a backend supplies for training. The policy itself is in `_training`."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array, Model
 from xbackend._core.protocols.distributed import Communicator
 
-Report = TypeVar("Report")
-UPDATE = "update"  # The label of the collectives of a step.
+UPDATE = "update, summing the gradients"  # This labels the collectives that end a step.
+CHECKSUM_MODULUS = 2**53 - 111  # This is the largest prime that survives `fetch`.
+Follow = Callable[[Any], AbstractContextManager[Callable[[bool], None] | None]]
+
+
+class Round(Protocol):
+    """At most one pass for each of a process's replicas. One that has none does nothing."""
+
+    def forward(self, replica: int) -> None:
+        """Call `loss_fn`, inside the engine's `running`."""
+
+    def backward(self, replica: int) -> None:
+        """Hand the loss to the engine's `backward`."""
 
 
 class Engine(Protocol):
     """`<backend>/engine.py`: runs this process's replicas, and holds their gradient.
 
-    A step calls `refresh` and `clear_gradients`; `running` and `backward` for each microbatch; and
-    then `end_backward`, `exchange` and `finish_gradients`.
+    A step calls `refresh`, `start_step`, and `run` for each of its rounds.
     """
 
     def __init__(
@@ -34,11 +44,22 @@ class Engine(Protocol):
         """Without their wrappers. The first is the user's own model."""
 
     @property
+    def layers(self) -> Sequence[Mapping[str, Model]]:
+        """Those of each replica at the last `refresh`, by the prefix of their names."""
+
+    @property
+    def parameters(self) -> Mapping[str, Array]:
+        """The first replica's at the last `refresh`. A tied one has its first name only."""
+
+    @property
     def trained(self) -> Mapping[str, Array]:
-        """The parameters that had a shape and were not frozen at the last `refresh`."""
+        """Those of `parameters` that have a shape and are not frozen."""
 
     def refresh(self) -> None:
-        """Take in changes to the first replica, and give the others its weights."""
+        """Take in what the program has changed in its model, and pass that to the copies."""
+
+    def settle(self) -> None:
+        """Note that what the passes have changed so far is each replica's own work."""
 
     def buffers(self, replica: int) -> dict[str, Any]:
         """The live buffers, saved or not, less those that wait for their first input."""
@@ -46,50 +67,35 @@ class Engine(Protocol):
     def write_buffers(self, replica: int, values: Mapping[str, Any]) -> None:
         """Copy in place where the shape allows it, and otherwise replace the buffer by a copy."""
 
-    def buffer_owner(self, replica: int, name: str) -> Model:
-        """The layer that holds a buffer."""
+    def start_step(self, stepped: Collection[int]) -> None:
+        """Clear the gradients. `stepped` has the `id` of each parameter that an optimizer steps."""
 
-    def normalization_buffers(self) -> set[str]:
-        """The buffers that belong to the framework's normalisation layers."""
+    def run(self, passes: Round, conclude: Callable[[], None] | None) -> None:
+        """Run forward and backward on every replica.
 
-    def stamp(self, ignored: Collection[str]) -> Any:
-        """A record of the parameters and buffers as they are, for `edits`. It does not wait."""
-
-    def edits(self, stamp: Any, ignored: Collection[str]) -> list[Any]:
-        """For `fetch`: whether anything has been written since `stamp`, and if so the `digest`."""
-
-    def digest(self, ignored: Collection[str]) -> Any:
-        """For `fetch`: equal where the parameters and buffers are, the `ignored` buffers aside."""
-
-    def clear_gradients(self, stepped: Collection[int]) -> None:
-        """`stepped` holds the `id` of each parameter that an optimizer steps."""
+        The step's last round has `conclude`, which is called when the gradient has been summed
+        over all the job's replicas. Summing may begin during that round's backward pass.
+        """
 
     def running(self, replica: int) -> AbstractContextManager[Model]:
         """Give the model to call, with its device, precision and autograd switched on."""
 
-    def has_stray_gradient(self, replica: int) -> bool:
-        """Whether something other than `backward` has changed a gradient in this step."""
+    def gradient_stamp(self, replica: int) -> object:
+        """Something that changes when a gradient does."""
 
-    def backward(self, replica: int, terms: Sequence[tuple[Array, Any]], *, last: bool) -> None:
+    def backward(
+        self, replica: int, terms: Sequence[tuple[Array, Any]], only_if: Array = None
+    ) -> None:
         """Add the gradient of each array's sum times its factor, a number or a 1-element array.
 
-        The step's `last` call may start the exchange while it runs.
+        If the number in the array `only_if` is 0, nothing is added, not even NaN.
         """
 
-    def end_backward(self) -> None:
-        """Queue whatever work on the gradient needs no report, so that `fetch` waits for it too."""
-
-    def fetch(self, values: Sequence[Any]) -> list[list[float]]:
-        """As `MultiTensor.fetch`."""
+    def norm(self) -> Any:
+        """For `fetch`: the norm of the summed gradient, over the stepped parameters."""
 
     def unused(self) -> int:
-        """Bit i is set if the i-th trained parameter has no gradient in this process."""
-
-    def exchange(self, report: Report) -> tuple[list[Report], float]:
-        """Sum the gradients over all replicas.
-
-        Return every rank's report, and the norm of the sum over the stepped parameters.
-        """
+        """Bit i is set if the i-th trained parameter got no gradient in this process."""
 
     def finish_gradients(self, unused: int, factor: float, clip: float) -> None:
         """Leave the sum times `factor` on the user's model, and times `clip` where it is stepped.
@@ -124,14 +130,16 @@ class MultiTensor(Protocol):
     def unpack(self, vector: Array, like: Sequence[Any]) -> list[Any]:
         """The reverse of `pack`. Integers are rounded to the nearest."""
 
-    def copies(self, values: Sequence[Any], reusing: Sequence[Any]) -> list[Any]:
-        """A copy of each value. It is written into its counterpart in `reusing`, if that fits."""
+    def copies(self, values: Sequence[Any]) -> list[Any]: ...
 
     def differ(self, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
-        """For `fetch`: numbers that are all 0 if the two of each pair have the same bits."""
+        """For `fetch`: end to end, a number for each pair, which is 0 if the two are equal."""
 
-    def versions(self, values: Sequence[Any]) -> list[Hashable]:
-        """For each value, something that changes when the program writes to it."""
+    def checksums(self, values: Sequence[Any]) -> list[Any]:
+        """For `fetch`: a number for each value, which depends on all its bits and their order."""
+
+    def stamps(self, values: Sequence[Any]) -> list[Any]:
+        """For `fetch`: a number for each value, which changes when the program writes to it."""
 
     def start_averages(self, parameters: Sequence[Array]) -> list[Array]:
         """Copies of their values, in float32 at least."""
@@ -160,6 +168,9 @@ class BatchStatistics(Protocol):
 
 class BatchNorm(Protocol):
     """`<backend>/batch_norm.py`. Layers go by their paths."""
+
+    def is_normalization(self, layer: Model) -> bool:
+        """Whether it is one of the framework's layers that keep running statistics."""
 
     def synchronized(
         self, model: Model, statistics: BatchStatistics
@@ -211,9 +222,6 @@ class Optimizers(Protocol):
     def step(self, optimizer: Any) -> None:
         """Update, once each, the parameters that have a gradient."""
 
-    def may_draw(self, optimizer: Any) -> bool:
-        """False if `step` is known to use no random numbers, which saves seeding them."""
-
     def start_scheduler(
         self, schedule: Any, optimizers: Sequence[Any]
     ) -> Callable[[], None] | None:
@@ -243,5 +251,8 @@ class Loaders(Protocol):
     def start_worker(self) -> None:
         """Make the framework safe to use in a process that was forked to collate."""
 
-    def delivery_counter(self) -> Callable[[], int] | None:
-        """If the caller is being iterated by a loader that reads ahead, count what that yields."""
+    def watch(self, follow: Follow) -> None:
+        """Have each loop over a loader that reads ahead begin inside `follow(sampler)`.
+
+        If that gives a function, it gets False after each batch is delivered, and True at the end.
+        """

@@ -1,5 +1,7 @@
 """Batches of examples whose order depends on a seed and the epoch alone."""
 
+import contextlib
+import copy
 import functools
 import itertools
 import zlib
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from xbackend._core import arguments, registry, seeding
+from xbackend._core.import_hooks import when_imported
 from xbackend._core.protocols import HostArray
 from xbackend.errors import ArgumentError, StateError
 
@@ -109,15 +112,12 @@ class Cursor:
         self._order, self.length, self._seed = order, length, seed
         self.epoch = self.used = 0
         self.is_sharded = False
-        # While a loader with workers reads ahead, this holds the epoch and the batch at which it
-        # began, and a function that counts the batches that it has delivered since.
-        self._reader: tuple[int, int, Callable[[], int]] | None = None
+        self.is_read_ahead = False  # A loader that is starting its loop sets this.
         self._cached: tuple[tuple[int, int], list[Selection]] | None = None
+        _watch_loaders()
 
     def _batches_of(self, seed: int, epoch: int) -> list[Selection]:
-        # RandomState's stream is frozen, so a checkpoint's order outlives a NumPy upgrade.
-        value = seeding.numpy_seed(seeding.derive(seed, int(epoch)))
-        return self._order(np.random.RandomState(value))
+        return self._order(seeding.for_epoch(seed, epoch))
 
     def batches(self) -> list[Selection]:
         """All the batches of this epoch."""
@@ -126,37 +126,17 @@ class Cursor:
             self._cached = key, self._batches_of(*key)
         return self._cached[1]
 
-    def position(self) -> tuple[int, int]:
-        """The epoch and the batches used, less those that a loader has taken but not yet given."""
-        if self._reader is not None:
-            epoch, start, delivered = self._reader
-            if start + delivered() < self.length:
-                return epoch, start + delivered()
-        return self.epoch, self.used
-
-    def start(self, delivered: Callable[[], int] | None = None) -> None:
-        """Begin a loop. `delivered` counts the batches that a loader around it has given out."""
-        self.epoch, self.used = self.position()
-        self._reader = None if delivered is None else (self.epoch, self.used, delivered)
-
-    def __getstate__(self) -> dict[str, Any]:
-        epoch, used = self.position()
-        return {**vars(self), "epoch": epoch, "used": used, "_reader": None}
-
-    def advance(self, count: int) -> None:
-        self.used += count
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _watch_loaders()
 
     def finish_epoch(self) -> None:
         self.epoch, self.used = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
         """Sharded ranks count alike, but each has examples and perhaps a seed of its own."""
-        epoch, used = self.position()
-        position: dict[str, Any] = {"epoch": int(epoch), "used": used}
-        if not self.is_sharded:
-            batches = self.batches() if epoch == self.epoch else self._batches_of(self._seed, epoch)
-            position |= {"seed": self._seed, "order": _checksum(batches)}
-        return position
+        own = {} if self.is_sharded else {"seed": self._seed, "order": _checksum(self.batches())}
+        return {"epoch": int(self.epoch), "used": self.used, **own}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         epoch, used, seed = saved.get("epoch"), saved.get("used"), saved.get("seed", self._seed)
@@ -168,7 +148,7 @@ class Cursor:
                 "Use the same examples, sizes, lengths and shuffle; or leave out batches= and set "
                 "batches.epoch, to start an epoch afresh."
             )
-        self.epoch, self.used, self._seed, self._reader = epoch, used, seed, None
+        self.epoch, self.used, self._seed = epoch, used, seed
         self.is_sharded = "order" not in saved
 
 
@@ -265,12 +245,11 @@ class Batches:
     @property
     def epoch(self) -> int:
         """The number of epochs that have been used up. Set it to start at another."""
-        return self._cursor.position()[0]
+        return self._cursor.epoch
 
     @epoch.setter
     def epoch(self, value: int) -> None:
         cursor = self._cursor
-        cursor.start()
         if value != cursor.epoch:  # A loop that sets the epoch after a resume keeps its position.
             cursor.epoch, cursor.used = value, 0
 
@@ -279,22 +258,47 @@ class Batches:
         return self._cursor.length
 
     def __iter__(self) -> Iterator[list[Any]]:
-        # This is no generator: persistent workers reset their count right after calling it.
-        counters = (
-            registry.lookup(k).loaders.delivery_counter() for k in registry.imported_backends()
-        )
-        self._cursor.start(next(filter(None, counters), None))
-        return self._rest_of_the_epoch()
-
-    def _rest_of_the_epoch(self) -> Iterator[list[Any]]:
         cursor = self._cursor
-        while cursor.used < cursor.length:
-            selection = cursor.batches()[cursor.used]
-            batch = [selection[position] for position in range(len(selection))]
-            cursor.advance(1)
-            yield batch
-        cursor.finish_epoch()
+        return _rest_of_the_epoch(copy.copy(cursor) if cursor.is_read_ahead else cursor)
+
+
+def _rest_of_the_epoch(cursor: Cursor) -> Iterator[list[Any]]:
+    while cursor.used < cursor.length:
+        selection = cursor.batches()[cursor.used]
+        batch = [selection[position] for position in range(len(selection))]
+        cursor.used += 1
+        yield batch
+    cursor.finish_epoch()
 
 
 def cursor_of(batches: Batches) -> Cursor:
     return batches._cursor  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def _follow(sampler: Any) -> Iterator[Callable[[bool], None] | None]:
+    """A loader reads ahead in a copy of the position, which itself moves with each delivery."""
+    if not isinstance(sampler, Batches):
+        yield None
+        return
+    cursor, epoch = cursor_of(sampler), sampler.epoch
+
+    def deliver(is_end: bool) -> None:
+        if cursor.epoch == epoch:
+            cursor.used += 1
+            if is_end or cursor.used >= cursor.length:
+                cursor.finish_epoch()
+
+    cursor.is_read_ahead = True
+    try:
+        yield deliver
+    finally:
+        cursor.is_read_ahead = False
+
+
+def _watch_loaders() -> None:
+    def watch(backend: str) -> None:
+        registry.lookup(backend).loaders.watch(_follow)
+
+    for backend, framework in registry.FRAMEWORKS.items():
+        when_imported(framework.module, functools.partial(watch, backend), "loaders")

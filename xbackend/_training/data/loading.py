@@ -3,23 +3,21 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from xbackend._core import arguments, seeding
+from xbackend._core import arguments
 from xbackend._training.data import microbatches
 from xbackend._training.data.batches import Batches, Selection
-from xbackend._training.data.microbatches import Microbatch, StepInput
+from xbackend._training.data.microbatches import StepInput
 from xbackend._training.data.workers import Workers
-from xbackend._training.forward import COLLATING, Forward
+from xbackend._training.forward import Forward
 from xbackend._training.losses import SkipBatch
 from xbackend.errors import ArgumentError
 
 _MICROBATCHES_PER_WORKER = 2
-
-_Submitted = tuple[StepInput, list[Future[Any]]]
 
 
 @dataclass(frozen=True)
@@ -29,15 +27,14 @@ class Loading:
     sharded: bool = False
     collated: bool = False
     workers: int = 0
-    prefetch: bool = False
     accum_grad: int = 1
 
     def check(self, batches: Any) -> None:
         arguments.at_least(1, "accum_grad", self.accum_grad)
         arguments.at_least(0, "workers", self.workers)
-        if self.collated and self.reads_ahead:
+        if self.collated and self.workers:
             raise ArgumentError(
-                "workers= and prefetch= run collate, but with collated=True there is nothing to "
+                "workers= runs collate, but with collated=True there is nothing to "
                 "collate. Give the workers to your loader, as in DataLoader(num_workers=...)."
             )
         if self.collated and isinstance(batches, Batches):
@@ -46,14 +43,10 @@ class Loading:
                 "collated=True, and give the Updater a collate= function."
             )
 
-    @property
-    def reads_ahead(self) -> bool:
-        return bool(self.workers or self.prefetch)
-
     def inputs(
-        self, batches: Iterable[Any], forward: Forward, stream: int
+        self, batches: Iterable[Any], forward: Forward, purpose: int
     ) -> Generator[StepInput, None, None]:
-        """`stream` tells the random numbers of training from those of evaluation."""
+        """`purpose` tells the random numbers of training from those of evaluation."""
         world = forward.world
         source = iter(batches) if self.collated else microbatches.uncollated(batches)
         size = self.accum_grad * (len(world.devices) if self.collated else 1)
@@ -62,96 +55,54 @@ class Loading:
             microbatches.split(group, world, sharded=self.sharded, collated=self.collated)
             for group in groups
         )
-        if not self.reads_ahead:
-            return inputs
         if not self.workers:
-            return _by_a_thread(inputs, forward)
+            return inputs
         first = batches[0] if isinstance(batches, list) and batches else None
         corpus = first.corpus if isinstance(first, Selection) else None
-        return _by_workers(inputs, forward, stream, self.workers, corpus)
-
-
-class _Lookahead:
-    """Reads the source between steps, since during one the global generators differ by rank."""
-
-    def __init__(
-        self, inputs: Iterator[StepInput], submit: Callable[[Microbatch, int], Future[Any]]
-    ) -> None:
-        self._inputs, self._submit = enumerate(inputs), submit
-        self._queue: collections.deque[_Submitted] = collections.deque()
-        self._error: Exception | None = None
-
-    def fill(self, depth: int) -> None:
-        """Have at least `depth` microbatches under way."""
-        while self._error is None and sum(len(each) or 1 for _, each in self._queue) < depth:
-            try:
-                index, given = next(self._inputs)
-                futures = [self._submit(each, index) for each in given.microbatches]
-            except Exception as error:  # It waits for its turn, so that no step before it is lost.
-                self._error = error
-            else:
-                self._queue.append((given, futures))
-
-    def pop(self, result: Callable[[Future[Any]], Any]) -> StepInput | None:
-        if not self._queue:
-            if self._error is None or isinstance(self._error, StopIteration):
-                return None
-            raise self._error
-        given, futures = self._queue.popleft()
-        for microbatch, future in zip(given.microbatches, futures, strict=True):
-            try:
-                microbatch.ready.append(result(future))
-            except SkipBatch:
-                microbatch.is_skipped = True
-        return given
-
-
-def _by_a_thread(inputs: Iterator[StepInput], forward: Forward) -> Generator[StepInput, None, None]:
-    """The thread starts once the step has seeded the global generators.
-
-    A step puts the generators back as it found them, so a draw in between would be repeated.
-    """
-
-    def collate(microbatch: Microbatch) -> Any:
-        forward.seeded.wait()
-        examples = microbatch.examples()
-        return forward.collate(examples) if forward.collate else examples
-
-    with ThreadPoolExecutor(1, thread_name_prefix="xbackend-prefetch") as pool:
-        ahead = _Lookahead(inputs, lambda microbatch, _: pool.submit(collate, microbatch))
-        ahead.fill(1)
-        try:
-            while True:
-                forward.seeded.set()
-                if (given := ahead.pop(Future.result)) is None:
-                    return
-                forward.seeded.clear()
-                ahead.fill(1)
-                yield given
-        finally:
-            forward.seeded.set()
+        return _by_workers(inputs, forward, purpose, self.workers, corpus)
 
 
 def _by_workers(
     inputs: Iterator[StepInput],
     forward: Forward,
-    stream: int,
+    purpose: int,
     count: int,
     corpus: Sequence[Any] | None,
 ) -> Generator[StepInput, None, None]:
-    """A seed follows from the number of the step to come, so it is the same after a resume."""
-    seed, first = forward.progress.seed, forward.progress.steps_tried
-    depth = _MICROBATCHES_PER_WORKER * count
+    """The source is read between steps, since during one the global generators differ by rank."""
+    queue: collections.deque[tuple[StepInput, list[Future[Any]]]] = collections.deque()
+    clock, failure = forward.streams.clock, None
+    first = clock.steps_tried
 
-    def submit(microbatch: Microbatch, index: int) -> Future[Any]:
-        place = first + index, microbatch.order, forward.replica_number(microbatch)
-        microbatch.seed = seeding.derive(seed, COLLATING, stream, *place)
-        return workers.submit(microbatch)
+    def submit(index: int, given: StepInput) -> list[Future[Any]]:
+        ahead = first + index - clock.steps_tried
+        return [
+            workers.submit(
+                each, forward.streams.for_collate(purpose, ahead, each.order, each.share)
+            )
+            for each in given.microbatches
+        ]
+
+    def collated() -> StepInput:
+        given, futures = queue.popleft()
+        for microbatch, future in zip(given.microbatches, futures, strict=True):
+            try:
+                microbatch.ready.append(workers.result(future))
+            except SkipBatch:
+                microbatch.is_skipped = True
+        return given
 
     workers = Workers(count, forward.world.backend, forward.collate, corpus)
     with contextlib.closing(workers):
-        ahead = _Lookahead(inputs, submit)
-        ahead.fill(depth)
-        while (given := ahead.pop(workers.result)) is not None:
-            ahead.fill(depth)
-            yield given
+        for index in itertools.count():
+            try:
+                queue.append((given := next(inputs), submit(index, given)))
+            except Exception as error:  # It waits for its turn, so that no step before it is lost.
+                failure = error
+                break
+            while sum(len(each) or 1 for _, each in queue) > _MICROBATCHES_PER_WORKER * count:
+                yield collated()
+        while queue:
+            yield collated()
+    if failure and not isinstance(failure, StopIteration):
+        raise failure

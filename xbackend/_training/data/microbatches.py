@@ -1,5 +1,6 @@
 """Splitting a step's batches into microbatches: one replica's share of one batch."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,6 @@ from typing import Any
 
 from xbackend._core import nested, registry
 from xbackend._distributed.world import World
-from xbackend._params.names import listing
 from xbackend._training.data.batches import Selection, is_indexed
 from xbackend.errors import UnsupportedTypeError
 
@@ -19,16 +19,21 @@ _IDS = (int, str, PurePath)
 @dataclass(eq=False, slots=True)
 class Microbatch:
     replica: int  # It counts within this process.
+    share: int  # It counts over the whole job.
     order: int  # This is the batch's place within its step.
     batch: Any
     positions: range | None  # None where the batch is collated already, and taken whole.
-    size: int | str  # The number of examples, or why that is not known.
-    seed: int | None = None  # With None, `collate` draws from the same stream as `loss_fn`.
-    # This holds what was collated ahead. It is handed out once, since `loss_fn` may change it.
+    # This holds the collated share until its pass takes it, so that it does not outlive that.
     ready: list[Any] = field(default_factory=list)
     counts: dict[str, float] | None = None
     is_skipped: bool = False
-    is_weightless: bool = False  # An earlier attempt at the step found that its weight is 0.
+
+    def size(self) -> int | None:
+        """The number of examples, if that is known."""
+        if self.positions is not None:
+            return len(self.positions)
+        lengths = first_axes(self.batch)
+        return next(iter(lengths)) if len(lengths) == 1 else None
 
     def examples(self) -> list[Any]:
         return [self.batch[position] for position in self.positions or ()]
@@ -42,7 +47,6 @@ class StepInput:
     batches: int = 0
     # Where the ranks share their batches, this has the size and a checksum of each.
     signature: tuple[tuple[int, int], ...] | None = None
-    is_collated: bool = False
 
 
 def _signature(batch: Any) -> tuple[int, int]:
@@ -86,40 +90,37 @@ def uncollated(batches: Iterable[Any]) -> Iterator[Any]:
         yield batch
 
 
-def _first_axis(batch: Any) -> int | str:
+def first_axes(batch: Any) -> dict[int, str]:
+    """Each length that an array of a collated batch has, with the path of one such array."""
     lengths: dict[int, str] = {}
     for path, leaf in nested.leaves(batch, "batch"):
         if registry.array_backend(leaf) and leaf.ndim:
             lengths.setdefault(leaf.shape[0], path)
-    if len(lengths) == 1:
-        return next(iter(lengths))
-    found = [f"{path} has {length}" for length, path in lengths.items()]
-    return listing(found) if found else "this one has no array"
+    return lengths
+
+
+def cut(size: int, shares: int) -> list[range]:
+    """Runs of positions that differ in length by at most one, the longer ones first."""
+    length, longer = divmod(size, shares)
+    starts = (share * length + min(share, longer) for share in range(shares + 1))
+    return list(itertools.starmap(range, itertools.pairwise(starts)))
 
 
 def split(batches: Sequence[Any], world: World, *, sharded: bool, collated: bool) -> StepInput:
-    """Cut each batch into runs that differ in size by at most one, the longer ones first.
-
-    Collated batches cannot be cut, so the replicas of this process take them in turn.
-    """
-    local = len(world.devices)
-    if collated:
-        whole = [
-            Microbatch(index % local, index // local, batch, None, _first_axis(batch))
-            for index, batch in enumerate(batches)
-        ]
-        return StepInput(whole, len(batches), is_collated=True)
-    shares, first = (local, 0) if sharded else (world.replicas, world.rank * local)
-    microbatches = []
+    """Collated batches cannot be cut, so the replicas of this process take them in turn."""
+    local, microbatches = len(world.devices), []
+    first = world.rank * local
     for order, batch in enumerate(batches):
+        if collated:
+            order, replica = divmod(order, local)
+            microbatches.append(Microbatch(replica, first + replica, order, batch, None))
+            continue
         if not is_indexed(batch):
             raise _not_a_batch(f"a {type(batch).__qualname__}")
-        size, longer = divmod(len(batch), shares)
-        for replica in range(local):
-            share = first + replica
-            start = share * size + min(share, longer)
-            if positions := range(start, start + size + (share < longer)):
-                microbatches.append(Microbatch(replica, order, batch, positions, len(positions)))
-    is_shared = world.size > 1 and not sharded
+        runs = cut(len(batch), local) if sharded else cut(len(batch), world.replicas)[first:]
+        for replica, positions in enumerate(runs[:local]):
+            if positions:
+                microbatches.append(Microbatch(replica, first + replica, order, batch, positions))
+    is_shared = world.size > 1 and not (sharded or collated)
     signature = tuple(map(_signature, batches)) if is_shared else None
     return StepInput(microbatches, len(batches), signature)

@@ -13,7 +13,6 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from xbackend._core import registry, seeding
-from xbackend._core.devices import CPU
 from xbackend._training.data.batches import Selection
 from xbackend._training.data.microbatches import Collate, Microbatch
 from xbackend.errors import TrainingError, UnsupportedTypeError
@@ -37,12 +36,12 @@ class Workers:
         self._pool = ProcessPoolExecutor(count, context, _start, (backend, collate, corpus))
         self._processes: dict[int, BaseProcess] = self._pool._processes  # type: ignore[assignment]  # noqa: SLF001
 
-    def submit(self, microbatch: Microbatch) -> Future[Any]:
+    def submit(self, microbatch: Microbatch, seed: int) -> Future[Any]:
         batch, positions = microbatch.batch, microbatch.positions
         by_index = isinstance(batch, Selection) and batch.corpus is self._corpus
         items = batch.indices[positions].tolist() if by_index else microbatch.examples()
         try:
-            return self._pool.submit(_collate, microbatch.seed, pickle.dumps(items), by_index)
+            return self._pool.submit(_collate, seed, pickle.dumps(items), by_index)
         except BrokenProcessPool:
             raise self._failure() from None
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -121,12 +120,9 @@ def _exit_with_the_rank() -> None:
     os._exit(1)
 
 
-def _collate(seed: int | None, content: bytes, by_index: bool) -> _Pickled:
-    assert seed is not None
+def _collate(seed: int, content: bytes, by_index: bool) -> _Pickled:
     collate, corpus = _task
-    seeding.reseed_host(seed)
-    for name in registry.imported_backends():
-        registry.lookup(name).generators.reseed(seed, CPU)
+    seeding.reseed_worker(seed)
     items = pickle.loads(content)
     examples = [corpus[index] for index in items] if by_index else items
     return _Pickled(collate(examples) if collate else examples)

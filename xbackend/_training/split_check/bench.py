@@ -1,6 +1,5 @@
 """Runs a model on any choice of the examples, whole or in shares, as the Updater would."""
 
-import dataclasses
 import math
 import random
 from collections.abc import Sequence
@@ -9,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from xbackend._core import nested, registry
+from xbackend._core import registry
 from xbackend._core.protocols import HostArray
+from xbackend._core.seeding import EVALUATION, TRAINING
 from xbackend._training.data import microbatches
 from xbackend._training.data.microbatches import Microbatch
-from xbackend._training.forward import TRAINING, Forward
+from xbackend._training.forward import Forward, copied
 from xbackend._training.losses import ShareLoss, WeightedSums
 from xbackend._training.split_check.snapshot import Snapshot
 from xbackend._training.split_check.traces import Trace, arrays_in, dtype_name
@@ -64,47 +64,37 @@ class _Copies:
     share: Share
 
     def __getitem__(self, position: int) -> Any:
-        clone = self.bench.backend.multi_tensor.clone
-        return nested.map_leaves(
-            lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else clone(leaf),
-            self.bench.examples[self.share[position]],
-        )
+        return copied(self.bench.examples[self.share[position]], self.bench.backend_name)
 
 
 class Bench:
-    """Every pass starts from the same model. Use it inside `forward.generators_preserved`."""
+    """Every pass starts from the same model. Use it inside `forward.streams.preserved`."""
 
     def __init__(self, forward: Forward, examples: Any, snapshot: Snapshot) -> None:
-        self.backend = registry.lookup(forward.world.backend)
+        self.backend_name = forward.world.backend
+        self.backend = registry.lookup(self.backend_name)
         self.examples, self.model = examples, forward.engine.replicas[0]
         self.whole = range(len(examples))
         self.quiet: set[str] = set()  # These layers run their own code in evaluation mode.
         self._forward, self._engine, self._snapshot = forward, forward.engine, snapshot
         models = self.backend.models
         if None in map(models.shape_of, models.parameters(self.model).values()):
-            forward.reseed(forward.seed_of(), 0)
             with self._engine.evaluating():
-                forward.evaluate(self._microbatch(self.whole), 0)
+                forward.loss(self._microbatch(self.whole), EVALUATION)
             self._engine.refresh()
             self._snapshot = Snapshot(self.backend, self.model)
 
     def shares(self, parts: int) -> list[Share]:
         """As that many ranks would split the examples."""
-        world = self._forward.world
-        ranks = (dataclasses.replace(world, rank=rank, size=parts) for rank in range(parts))
-        splits = (
-            microbatches.split([list(self.whole)], each, sharded=False, collated=False)
-            for each in ranks
-        )
-        return [share.examples() for each in splits for share in each.microbatches]
+        return list(microbatches.cut(len(self.whole), parts))
 
-    def _microbatch(self, share: Share) -> Microbatch:
-        return Microbatch(0, 0, _Copies(self, share), range(len(share)), len(share))
+    def _microbatch(self, share: Share, number: int = 0) -> Microbatch:
+        return Microbatch(0, number, 0, _Copies(self, share), range(len(share)))
 
     def extents(self, index: int) -> list[int]:
         """The size of each array that `collate` makes of one example, taken twice."""
-        collated = self._forward.prepare(self._microbatch([index, index]), TRAINING)
-        return [math.prod(each.shape) for each in arrays_in(collated)]
+        self._forward.prepare(microbatch := self._microbatch([index, index]), TRAINING)
+        return [math.prod(each.shape) for each in arrays_in(microbatch.ready)]
 
     def _draw(self) -> list[float]:
         host = [random.random(), np.random.random()]
@@ -112,21 +102,24 @@ class Bench:
 
     def _has_drawn_since(self, seed: int) -> bool:
         following = self._draw()
-        self._forward.reseed(seed, 0)
+        self._forward.streams.start(seed)
         return self._draw() != following
 
-    def _loss(self, share: Share, stream: tuple[int, ...]) -> tuple[ShareLoss | None, bool]:
+    def _loss(self, share: Share, trial: int, number: int) -> tuple[ShareLoss | None, bool]:
         """The loss, and whether `collate` or `loss_fn` drew a random number."""
-        forward, microbatch = self._forward, self._microbatch(share)
-        forward.count(microbatch, *stream)
-        # With `counts`, `collate` has run by now, on a stream of its own.
-        has_drawn = microbatch.seed is not None and self._has_drawn_since(microbatch.seed)
-        collated = forward.prepare(microbatch, *stream)
-        if microbatch.is_skipped:
+        forward, microbatch = self._forward, self._microbatch(share, number)
+        place = TRAINING, trial, 0, number
+        if not forward.prepare(microbatch, TRAINING, trial):
             return None, False
-        loss = forward.loss(microbatch, collated, may_wait=True)
-        seed = forward.seed_of(*stream, forward.replica_number(microbatch))
-        return loss, has_drawn or self._has_drawn_since(seed)
+        has_drawn = self._has_drawn_since(forward.streams.for_collate(*place))
+        gradients = self._engine.gradient_stamp(0)
+        loss = forward.loss(microbatch, TRAINING, trial)
+        if self._engine.gradient_stamp(0) != gradients:
+            raise ArgumentError(
+                "check_split: loss_fn called backward() itself, which the Updater refuses. Return "
+                "that term as part of the loss."
+            )
+        return loss, self._has_drawn_since(forward.streams.for_forward(*place)) or has_drawn
 
     def run(
         self,
@@ -141,12 +134,12 @@ class Bench:
     ) -> Pass:
         """Backward follows if `totals` is given. Empty totals make the share the whole step."""
         self._snapshot.rewind()
-        self._engine.clear_gradients(())
+        self._engine.start_step(())
         self._jitter(jitter)
         trace, sums = Trace(keeps_values=keeps_values), WeightedSums()
         trace.is_open = is_traced
         with self.backend.probing.observed(self.model, trace, self.quiet):
-            loss, has_drawn = self._loss(share, (TRAINING, trial, replica))
+            loss, has_drawn = self._loss(share, trial, replica)
             trace.is_open = False
             if loss is not None:
                 sums.add(loss, iter(self.backend.multi_tensor.fetch(loss.values())))
@@ -166,11 +159,6 @@ class Bench:
             self.backend.probing.scale(parameter, np.asarray(1 + amount * signs))
 
     def _backward(self, loss: ShareLoss, own: WeightedSums, totals: WeightedSums) -> None:
-        if self._engine.has_stray_gradient(0):
-            raise ArgumentError(
-                "check_split: loss_fn called backward() itself, which the Updater refuses. Return "
-                "that term as part of the loss."
-            )
         terms = [
             (loss.terms[name], own.counts[name] / (totals.counts.get(name) or 1))
             for name in own.counted_terms()
@@ -180,7 +168,7 @@ class Bench:
                 "check_split: the loss has no gradient. Have loss_fn return the framework's own "
                 "value, without float() or to_numpy()."
             )
-        self._engine.backward(0, terms, last=False)
+        self._engine.backward(0, terms)
 
     def step(self, shares: Sequence[Share], *, trial: int = 0, **options: Any) -> Outcome:
         """Each share has the random stream of its own replica. `options` are those of `run`."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from xbackend._core import arguments, placement, registry, seeding
+from xbackend._core.seeding import Streams
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training.data.batches import is_indexed
 from xbackend._training.data.microbatches import Collate
@@ -75,9 +76,9 @@ def check_split(
     snapshot = Snapshot(backend, bare)
     try:
         engine = backend.engine(bare, (), world.devices, "float32", communicator_of(world))
-        progress = Progress(seeding.chosen_seed() or 0)
-        forward = Forward(loss_fn, collate, counts, as_keys(keep_on_host), engine, world, progress)
-        with forward.generators_preserved():
+        streams = Streams(Progress(seeding.chosen_seed() or 0), name, world.devices)
+        forward = Forward(loss_fn, collate, counts, as_keys(keep_on_host), engine, world, streams)
+        with streams.preserved():
             return _check(Bench(forward, examples, snapshot), min(parts, len(examples)))
     finally:
         snapshot.restore()
