@@ -1,5 +1,6 @@
 """The `Distributed` protocol for PyTorch: torch.distributed, with gloo on CPUs and NCCL on GPUs."""
 
+import contextlib
 import ctypes
 import functools
 import logging
@@ -164,6 +165,21 @@ def _await(store: dist.Store, key: str, awaited: str) -> str:
     return next(store.get(key).decode() for _ in _pauses(lambda: awaited) if store.check([key]))
 
 
+@contextlib.contextmanager
+def _batch_scheduling() -> Iterator[None]:
+    """Threads that are started in this block do not pre-empt others when they wake.
+
+    gloo's reader spins while the sender holds its lock. Where every core is busy, it would pre-empt
+    that very thread and spin out its time slice, which triples the time of a small collective.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 _watched_group: dist.ProcessGroup | None = None
 
 
@@ -216,8 +232,9 @@ class TorchTransport:
                 world_size=self._job.size,
                 timeout=min(timedelta(seconds=2 * self._timeout + _BACKSTOP_MARGIN), _NO_LIMIT),
             )
-            self._host_group = dist.new_group(backend="gloo", timeout=_NO_LIMIT)
-            _watched_group = None if self._uses_nccl else dist.new_group(timeout=_NO_LIMIT)
+            with _batch_scheduling():
+                self._host_group = dist.new_group(backend="gloo", timeout=_NO_LIMIT)
+                _watched_group = None if self._uses_nccl else dist.new_group(timeout=_NO_LIMIT)
         except RuntimeError as error:
             if "gloo" not in str(error).lower():
                 raise
