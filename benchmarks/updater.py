@@ -7,6 +7,7 @@ They take steps in turn, so that a slow spell of the machine falls on both.
 """
 
 import argparse
+import functools
 import os
 import sys
 import time
@@ -41,21 +42,25 @@ def deep_model(backend):
     if backend == "pytorch":
         from torch import nn
 
-        base, sequence, linear, relu, norm = (
-            nn.Module,
-            nn.Sequential,
-            nn.Linear,
-            nn.ReLU(),
-            nn.BatchNorm1d,
-        )
+        base, sequence, linear, norm = nn.Module, nn.Sequential, nn.Linear, nn.BatchNorm1d
+        relu = nn.functional.relu
     else:
-        from chainer import Chain, Sequential, functions, links
+        from chainer import Chain, ChainList, functions, links
 
-        base, sequence, linear, relu = Chain, Sequential, links.Linear, functions.relu
-        norm = links.BatchNormalization
+        # ParallelUpdater's `addgrads` pairs the wrong links of a Sequential.
+        class Stack(ChainList):
+            def forward(self, x):
+                return functools.reduce(lambda hidden, link: link(hidden), self, x)
+
+        base, sequence, linear, norm = Chain, Stack, links.Linear, links.BatchNormalization
+        relu = functions.relu
+
+    class Rectified(linear):
+        def forward(self, x):
+            return relu(super().forward(x))
 
     def stack(count):
-        return [each for _ in range(count) for each in (linear(WIDTH, WIDTH), relu)]
+        return [Rectified(WIDTH, WIDTH) for _ in range(count)]
 
     class Deep(base):
         def forward(self, x, lengths):
