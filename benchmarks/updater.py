@@ -8,7 +8,9 @@ They take steps in turn, so that a slow spell of the machine falls on both.
 
 import argparse
 import functools
+import multiprocessing
 import os
+import resource
 import sys
 import time
 from importlib.util import find_spec
@@ -23,9 +25,11 @@ import xbackend as xb
 
 CLIP, RATE, CLASSES, BINS, WIDTH = 5.0, 1e-4, 17, 40, 64
 WARM_UP = 10
+UNSYNCHRONIZED = {"sync_batch_norm": False}  # So are the peers.
 OPTIONS = {
     "counts": {"counts": lambda batch: {"utterances": len(batch["x"])}},
     "sync_batch_norm": {"sync_batch_norm": True},
+    "shares": {"shares": 2},
     "buffers": {"buffers": {"blocks": "local"}},
     "ema": {"ema": 0.999},
 }
@@ -93,6 +97,24 @@ def recurrent_model(backend):
     return model
 
 
+def conformer_model(backend):
+    """ESPnet2's encoder, with 12 blocks of width 144."""
+    from espnet2.asr.encoder.conformer_encoder import ConformerEncoder
+    from torch import nn
+
+    class Conformer(nn.Module):
+        def forward(self, x, lengths):
+            hidden, lengths, _ = self.encoder(x, lengths)
+            return self.last(hidden), lengths
+
+    model = Conformer()
+    model.encoder = ConformerEncoder(
+        BINS, 144, linear_units=576, num_blocks=12, macaron_style=True, rel_pos_type="latest"
+    )
+    model.last = nn.Linear(144, CLASSES)
+    return model
+
+
 def make_batch(size, frames, labels):
     generator = np.random.default_rng(0)
     return [
@@ -104,6 +126,7 @@ def make_batch(size, frames, labels):
 MODELS = {
     "example": (example_model, (16, 150, 15)),
     "300 tensors": (deep_model, (4, 40, 5)),
+    "Conformer": (conformer_model, (8, 300, 15)),
     "LSTM": (recurrent_model, (16, 150, 15)),
 }
 
@@ -121,6 +144,7 @@ def loss_fn(model, batch):
 def ours(world, model, **options):
     optimizer = xb.make_optimizer(model, "adam", lr=RATE)
     options |= {"collate": collate, "clip_norm": CLIP, "keep_on_host": ("x_len", "y")}
+    options = UNSYNCHRONIZED | options
     return xb.Updater(model, optimizer, loss_fn, world=world, **options).update
 
 
@@ -198,10 +222,34 @@ def against_the_peer(world, name, rounds):
     return f"{name} | {theirs * 1e3:.1f} | {own * 1e3:.1f} | {ratio - 1:+.1%}"
 
 
-def option_costs(world, rounds):
-    steps = [ours(world, deep_model(world.backend), **each) for each in ({}, *OPTIONS.values())]
-    times, ratios = race(world, steps, make_batch(*MODELS["300 tensors"][1]), rounds)
-    return " | ".join([f"{times[0] * 1e3:.1f}", *(f"{each - 1:+.1%}" for each in ratios[1:])])
+def option_costs(world, name, rounds):
+    make, sizes = MODELS[name]
+    chosen = OPTIONS if name == "300 tensors" else ["sync_batch_norm", "shares"]
+    options = [{}, *(OPTIONS[each] for each in chosen)]
+    steps = [ours(world, make(world.backend), **each) for each in options]
+    times, ratios = race(world, steps, make_batch(*sizes), rounds)
+    cells = {each: f"{ratio - 1:+.1%}" for each, ratio in zip(chosen, ratios[1:], strict=True)}
+    return " | ".join([name, f"{times[0] * 1e3:.1f}", *(cells.get(each, "") for each in OPTIONS)])
+
+
+def peak_memory(shares):
+    """The MB that a Conformer's steps add to a new process, and those of its gradient."""
+    model, (size, *rest) = conformer_model("pytorch"), MODELS["Conformer"][1]
+    step = ours(xb.World("pytorch", (xb.device("cpu"),)), model, shares=shares)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for _ in range(3):
+        step(make_batch(size, *rest) * (shares or 1))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return (peak - before) * 1024 / 1e6, sum(each.nbytes for each in model.parameters()) / 1e6
+
+
+def memory_of_shares():
+    # glibc then returns what is freed, so that the resident memory is what is in use.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        (one, gradient), (eight, _) = pool.map(peak_memory, [None, 8], chunksize=1)
+    del os.environ["MALLOC_MMAP_THRESHOLD_"]
+    return f"{one:.0f} MB for one share and {eight:.0f} MB for eight; a gradient is {gradient:.0f}"
 
 
 def bookkeeping(world, rounds):
@@ -274,7 +322,7 @@ def print_table(columns, rows):
 
 
 def main():
-    parts = ["steps", "options", "bookkeeping", "workers"]
+    parts = ["steps", "options", "memory", "bookkeeping", "workers"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--backend", choices=["pytorch", "chainer"], help="default: both")
     parser.add_argument("--devices", nargs="+", default=["cpu", "cpu,cpu"])
@@ -287,19 +335,28 @@ def main():
     if "example" in args.models and not all(map(find_spec, needs)):
         print("The example's model is left out, for want of the `examples` extra.")
         args.models.remove("example")
+    if "Conformer" in args.models and not find_spec("espnet2"):
+        print("The Conformer is left out, for want of ESPnet.")
+        args.models.remove("Conformer")
     backends = [args.backend] if args.backend else ["pytorch", "chainer"]
     parts = args.only or (parts if "cpu" in args.devices[0] else ["steps"])
-    jobs = [(backend, devices) for backend in backends for devices in args.devices]
+    races = [
+        (backend, devices, name, args.rounds // (5 if name == "Conformer" else 1))
+        for backend in backends
+        for devices in args.devices
+        for name in args.models
+        if backend == "pytorch" or name in ("example", "300 tensors")
+        if name != "LSTM" or "cuda" in devices
+    ]
     if "steps" in parts:
-        rows = [
-            (backend, devices, against_the_peer, name, args.rounds)
-            for backend, devices in jobs
-            for name in args.models
-            if name != "LSTM" or (backend == "pytorch" and "cuda" in devices)
-        ]
+        rows = [(*each[:2], against_the_peer, *each[2:]) for each in races]
         print_table(["model", "peer (ms)", "Updater (ms)", "overhead"], rows)
     if "options" in parts:
-        print_table(["step (ms)", *OPTIONS], [(*job, option_costs, args.rounds) for job in jobs])
+        chosen = (x for x in races if x[1].count(",") == 1 and x[2] in ("300 tensors", "Conformer"))
+        rows = [(*each[:2], option_costs, *each[2:]) for each in chosen]
+        print_table(["model", "step (ms)", *OPTIONS], rows)
+    if "memory" in parts and "Conformer" in args.models and "pytorch" in backends:
+        print(f"\nThe Conformer's peak: {memory_of_shares()}")
     if "bookkeeping" in parts and "pytorch" in backends:
         rows = [("pytorch", devices, bookkeeping, args.rounds) for devices in args.devices]
         print_table(["bare loop (ms)", "Updater (ms)", "bookkeeping (ms)"], rows)

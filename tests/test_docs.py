@@ -68,7 +68,7 @@ def test_the_readmes_script_learns(tmp_path, backend):
 
 def test_the_tutorial(tmp_path, backend):
     """Its numbers depend on the first weights, so they are checked by what the text claims."""
-    page, number = ROOT / "docs" / "tutorial.md", r"\d+\.\d+(?:e-\d+)?"
+    page, number = ROOT / "docs" / "tutorial.md", r"\d+\.\d+(?:e-\d+)?|(?<=checksum )\d+"
     for script in scripts_of(page):
         (tmp_path / script.split()[1]).write_text(script)
     numbers = []
@@ -76,7 +76,8 @@ def test_the_tutorial(tmp_path, backend):
         printed = run(tmp_path, *command.split(), XBACKEND=backend, OMP_NUM_THREADS="1")
         assert re.sub(number, "#", printed) == re.sub(number, "#", shown)
         numbers.append([float(each) for each in re.findall(number, printed)])
-    one_device, two_devices, _, trained, resumed, decoded = numbers
+    one_device, two_devices, noisy, noisy_on_two, _, trained, resumed, decoded = numbers
+    assert noisy_on_two == noisy
     assert two_devices == pytest.approx(one_device, abs=0.011)
     assert max(resumed + decoded) < 20 < trained[0] and decoded[1] < decoded[0] / 2
     assert len(list(tmp_path.glob("exp/epoch*"))) == 3
@@ -100,7 +101,7 @@ def test_the_ddp_loop_before_and_after(tmp_path, index, output):
 
 def test_no_script_is_left_unrun():
     counts = {page.name: len(scripts_of(page)) for page in PAGES if scripts_of(page)}
-    assert counts == {"README.md": 1, "migration.md": 2, "tutorial.md": 9}
+    assert counts == {"README.md": 1, "migration.md": 2, "tutorial.md": 10}
 
 
 def test_the_reference_links_every_public_name_to_its_source():

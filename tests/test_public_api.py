@@ -48,7 +48,7 @@ SIGNATURES = {
     "noam": "model_size, warmup_steps, factor=1.0",
     "Updater": "model, optimizer, loss_fn, *, world=None, collate=None, clip_norm=None, "
     "schedule=None, precision='float32', nonfinite='skip', keep_on_host=(), max_nonfinite=25, "
-    "counts=None, sync_batch_norm=False, buffers=None, ema=None",
+    "counts=None, sync_batch_norm=None, buffers=None, ema=None, shares=None",
     "Updater.set_options": "self, **options",
     "Updater.averaged": "self",
     "Updater.sync": "self",

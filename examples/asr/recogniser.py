@@ -36,12 +36,12 @@ def _generator(name: str, *numbers: int) -> np.random.Generator:
     return np.random.default_rng([zlib.crc32(name.encode()), *numbers])
 
 
-def make_model(backend: str, alphabet: Alphabet, seed: int) -> Any:
+def make_model(backend: str, alphabet: Alphabet, seed: int, dropout: float = 0.0) -> Any:
     """The frameworks initialise differently, so the first weights come from NumPy."""
     encoder = xb.pick(
         backend, chainer="nets.chainer_encoder:Encoder", pytorch="nets.torch_encoder:Encoder"
     )
-    model = encoder(BINS, len(alphabet.characters) + 1, CHANNELS, DILATIONS)
+    model = encoder(BINS, len(alphabet.characters) + 1, CHANNELS, DILATIONS, dropout)
     state = {}
     for name, value in xb.get_state(model).items():
         if value.ndim > 1:

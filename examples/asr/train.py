@@ -31,6 +31,7 @@ import xbackend as xb
 CHECKPOINT = "checkpoint.safetensors"
 PEAK_RATE = 4e-3
 WARM_UP = 0.15
+SHARES = 2  # A resumed run keeps its own.
 
 
 def one_cycle(total_steps: int, step: int) -> float:
@@ -62,7 +63,7 @@ def main(
     """Return the WER in percent, or None after SIGTERM."""
     alphabet = Alphabet(utterance.text for utterance in train)
     batches, test_batches = make_batches(train, args, True), make_batches(test, args, False)
-    model = make_model(world.backend, alphabet, args.seed)
+    model = make_model(world.backend, alphabet, args.seed, args.dropout)
     plain = partial(collate, alphabet)
     updater = xb.Updater(
         model,
@@ -73,6 +74,7 @@ def main(
         clip_norm=5.0,
         schedule=partial(one_cycle, args.epochs * len(batches)),
         keep_on_host=ON_HOST,
+        shares=args.shares or (None if args.resume else SHARES),
     )
     trained_on = {"characters": alphabet.characters, "sample_rate": rate}
     run: dict[str, Any] = {"data": trained_on, "history": [], "loss": 0.0, "weight": 0.0}
@@ -144,6 +146,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--stop-after", type=positive, metavar="EPOCH", help="stop early, on the full schedule")
     add("--batch-size", type=positive, default=8, help="over all devices (default: %(default)s)")
     add("--workers", type=int, default=0, help="processes that augment, for each rank (default: 0)")
+    add("--dropout", type=float, default=0.1, help="default: %(default)s")
     add("--seed", type=int, default=1)
     add(
         "--resume",

@@ -65,7 +65,7 @@ def loss_fn(model, batch):
 
 def updater(world, normalizes=True, loss_fn=loss_fn, **options):
     made = model(world.backend, normalizes)
-    options = {"counts": counts, "collate": collate, "sync_batch_norm": normalizes, **options}
+    options = {"counts": counts, "collate": collate, **options}
     optimizer = xb.make_optimizer(made, "sgd", lr=0.02, momentum=0.5)
     return xb.Updater(made, optimizer, loss_fn, world=world, **options)
 

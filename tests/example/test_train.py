@@ -14,6 +14,7 @@ import synthetic
 from corpus import Utterance, read_folders
 from processes import environment
 from recogniser import Alphabet, collate, collate_augmented, loss_fn, make_model, transcribe
+from safetensors.numpy import load_file
 
 import xbackend as xb
 
@@ -59,6 +60,14 @@ def test_it_learns_the_synthetic_corpus_on_two_devices_across_a_sigterm(backend,
     wer = jiwer.wer([each.text for each in test], [text for _, _, text in lines])
     assert records[-1]["wer_percent"] == pytest.approx(100 * wer)
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_weights_are_the_same_bits_on_one_device_and_two(backend, tmp_path):
+    states = []
+    for devices in ("cpu", "cpu,cpu"):
+        train(tmp_path / devices, backend, devices, "--epochs", "1")
+        states.append(load_file(tmp_path / devices / "checkpoint.safetensors"))
+    np.testing.assert_equal(*states)
 
 
 def make_updater(backend, utterances):

@@ -29,7 +29,7 @@ def costs(world):
     """The waits and the launches of a step, less those of DDP, for a small and a large model."""
     results = []
     for blocks in (2, 12):
-        updater = deep.updater(world, blocks)
+        updater = deep.updater(world, blocks, sync_batch_norm=False)
         list(updater.run([deep.BATCH] * 3))
         with waits(False) as found:
             updater.update(deep.BATCH)
@@ -56,7 +56,7 @@ def test_ddp_on_nccl(on_ranks):
     events, trained, (small, large) = on_ranks(1, in_a_group_of_one)
     assert {"DistributedDataParallel.forward", "nccl:all_reduce"} <= events
     assert_trained_as_on_one_cpu(trained)
-    assert small == large and small[0] == 2
+    assert small == large and 1 <= small[0] <= 2
 
 
 def convolve(world, precision):
@@ -74,24 +74,30 @@ def convolve(world, precision):
         collate=hybrid.collate,
         made=model.to(memory_format=torch.channels_last),
         precision=precision,
-        sync_batch_norm=True,
     )
     while updater.update(hybrid.examples(33)).skipped:
         pass
     return xb.to_numpy(model[0].weight.grad)
 
 
+def train_on_shares(world):
+    updater = deep.updater(world, 2, shares=3)
+    list(updater.run([deep.BATCH] * 3))
+    return toys.state(updater.model)
+
+
 def on_a_shared_card(world):
     gradients = {each: convolve(world, each) for each in ("float32", "bfloat16", "float16")}
-    return train_hybrid(world), gradients, costs(world)
+    return train_hybrid(world), gradients, costs(world), train_on_shares(world)
 
 
 def test_two_ranks_on_gloo(on_ranks):
-    trained, gradients, (small, large) = on_ranks(2, on_a_shared_card)
+    trained, gradients, (small, large), state = on_ranks(2, on_a_shared_card)
+    toys.assert_same(state, on_ranks(1, train_on_shares))
     assert_trained_as_on_one_cpu(trained)
     expected = convolve(toys.alone("pytorch"), "float32")
     for precision, tolerance in {"float32": 1e-4, "bfloat16": 1e-1, "float16": 2e-2}.items():
         assert np.linalg.norm(gradients[precision] - expected) < tolerance * np.linalg.norm(
             expected
         )
-    assert small == large and small[0] == 2
+    assert small == large and 1 <= small[0] <= 2

@@ -100,11 +100,23 @@ def test_chainer_waits_at_most_twice_on_several_gpus(gpus, simulated, ranks):
     world = xb.World("chainer", tuple(gpus))
     if ranks == 2:
         world = xb.World("chainer", (gpus[0],), rank=0, size=2, _communicator=Mirror())
-    updater = deep.updater(world, 6)
+    updater = deep.updater(world, 6, sync_batch_norm=False)
     list(updater.run([deep.BATCH] * 3))
     with waits(simulated) as found:
         step = updater.update(deep.BATCH)
     assert 1 <= len(found) <= 2 and not step.skipped
+
+
+@pytest.mark.chainer
+@pytest.mark.parametrize("backend", ["chainer"])
+@pytest.mark.parametrize("blocks", [1, 6])
+def test_a_synchronised_layer_makes_no_wait(gpus, simulated, blocks):
+    if not simulated:
+        pytest.skip("only the simulator counts CuPy's waits")
+    updater = warmed_up("chainer", gpus, blocks)
+    with waits(simulated) as found:
+        updater.update(deep.BATCH)
+    assert len(found) == 2  # One is for the weights, which are on the device.
 
 
 @pytest.mark.pytorch
@@ -206,3 +218,15 @@ def test_check_split_and_predict(backend, here, simulated):
     state = toys.state(model)
     expected = hybrid.collate(DATA)["x"][:, 0] @ state["first.weight"].T + state["first.bias"]
     np.testing.assert_allclose(outputs, expected, rtol=1e-9)
+
+
+def test_shares_give_the_same_bits_on_any_gpus(backend, gpus):
+    def train(devices):
+        updater = deep.updater(xb.World(backend, tuple(devices)), 2, "sgd", shares=3)
+        return list(updater.run([deep.BATCH] * 3)), toys.state(updater.model)
+
+    steps, state = train(gpus[-1:])
+    on_the_cpu = [step.grad_norm for step in train([xb.device("cpu")])[0]]
+    assert [step.grad_norm for step in steps] == pytest.approx(on_the_cpu, rel=1e-3)
+    if backend == "chainer":
+        toys.assert_same(train(gpus)[1], state)

@@ -30,13 +30,13 @@ def corpus():
     return examples
 
 
-def make_model(backend, mtlalpha):
+def make_model(backend, mtlalpha, flags=""):
     e2e = xb.pick(
         backend,
         chainer="espnet.nets.chainer_backend.e2e_asr:E2E",
         pytorch="espnet.nets.pytorch_backend.e2e_asr:E2E",
     )
-    args = e2e.add_arguments(argparse.ArgumentParser()).parse_args(FLAGS.split())
+    args = e2e.add_arguments(argparse.ArgumentParser()).parse_args(f"{FLAGS} {flags}".split())
     vars(args).update(
         mtlalpha=mtlalpha, ctc_type="warpctc", verbose=0, outdir=None, lsm_weight=0.0,
         char_list=["<blank>", *"abcd", "<eos>"], sym_space="<space>", sym_blank="<blank>",

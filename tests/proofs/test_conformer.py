@@ -81,7 +81,7 @@ def distance(gradient, reference):
     return np.linalg.norm(gradient - reference) / np.linalg.norm(reference)
 
 
-def one_step(world, has_counts=True, sync_batch_norm=True):
+def one_step(world, has_counts=True, sync_batch_norm=None):
     model = make_model()
     updater = xb.Updater(
         model,

@@ -154,7 +154,7 @@ EQUAL, UNEQUAL = (6,) * 5, (9, 8, 6, 5, 3)
         (["masked"], weighted_by_frame, UNEQUAL, None, []),
         (["unmasked"], by_frame, EQUAL, None, []),
         (["norm"], by_example, EQUAL, "norm", [STATISTICS]),
-        (["norm"], by_example, UNEQUAL, "norm", [STATISTICS, PADDING]),
+        (["norm"], by_example, UNEQUAL, "norm", [STATISTICS]),
         (["centred"], by_example, UNEQUAL, "centred", [STATISTICS]),
         (["peak"], by_example, EQUAL, "peak", [STATISTICS]),
         (["masked", "unmasked"], by_example, UNEQUAL, "unmasked", [PADDING]),
@@ -286,14 +286,19 @@ def test_amplified_rounding_is_blamed_on_no_layer(backend, gain, cause):
 def test_the_report(backend):
     result = check(make_model(backend, "norm"), examples=corpus(EQUAL))
     kind = xb.pick(backend, chainer="BatchNormalization", pytorch="BatchNorm1d")
-    headline, cause, rest = str(result).split("\n\n")
+    headline, cause = str(result).split("\n\n")
     assert headline == (
         f"Splitting 5 examples into 3 + 2 changes the gradient by {result.difference:.1%}."
     )
     assert cause.startswith(f"1. Batch statistics, in norm ({kind})\n")
-    assert "Fix: Pass sync_batch_norm=True" in cause
-    assert "the gradients agree" in rest
-    assert "sync_batch_norm=True" not in str(check(make_model(backend, "centred")))
+    assert "the Updater synchronises BatchNorm" in " ".join(cause.split())
+    assert "synchronises" not in str(check(make_model(backend, "centred")))
+
+
+@pytest.mark.parametrize("step", ["dropout", "norm", "centred", "unmasked", "masked"])
+def test_shares_are_the_fix_for_every_cause_but_the_weights(backend, step):
+    result = check(make_model(backend, step), by_frame if step == "masked" else by_example)
+    assert not result.ok and ("Fix: Pass shares=N" in str(result)) == (step != "masked")
 
 
 def test_an_experiment_that_the_model_refuses_is_reported(backend):

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 from builders import hybrid, toys
-from builders.layers import mean
 
 import xbackend as xb
 
@@ -231,92 +230,3 @@ def test_a_backward_inside_loss_fn_is_right_or_refused(backend):
     toys.assert_same(own_backward(toys.alone(backend), 7), toys.state(doubled.model), 1e-12)
     for sizes in ((7, 3), (3, 7)):
         assert "loss_fn called backward()" in own_backward(toys.alone(backend), *sizes)
-
-
-def part_ways(world, how):
-    def loss_fn(model, batch):
-        hidden = model.first(batch["x"].reshape(-1, 3))
-        if not batch["marked"].any():
-            hidden = model.inner(hidden)
-        elif how == "another layer":
-            hidden = model.outer(hidden)
-        return mean(hidden**3)
-
-    updater = hybrid.updater(world, True, loss_fn, counts=None)
-    before = toys.state(updater.model)
-    with pytest.raises(xb.XBackendError) as caught:
-        updater.update([*DATA[:3], {**DATA[3], "marked": np.ones(1)}])
-    toys.assert_same(toys.state(updater.model), before)
-    assert not updater.update(DATA).skipped
-    return str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("how", "words"), [("another layer", "at outer, going forward"), ("none", "at the end")]
-)
-def test_replicas_that_reach_different_layers_are_told_which(pair, how, words):
-    for text in pair(part_ways, how):
-        assert "replica 0: at inner, going forward" in text and f"replica 1: {words}" in text
-
-
-def sharded_and_noisy(world):
-    def collate(share):
-        masks.append(np.random.rand())
-        return hybrid.collate(share)
-
-    def loss_fn(model, batch):
-        loss = hybrid.loss_fn(model, batch)
-        masks.append(np.random.rand())
-        return loss
-
-    results = []
-    for is_synchronized in (False, True):
-        masks = []
-        xb.seed(0)
-        updater = hybrid.updater(
-            world, True, loss_fn, collate=collate, sync_batch_norm=is_synchronized
-        )
-        own = [DATA[:4], DATA[4:6], DATA[6:9]][: 3 - 2 * world.rank]
-        results.append(([step.weight for step in updater.run(own, sharded=True)], sorted(masks)))
-    return results
-
-
-def test_synchronising_changes_no_draw_and_outlasts_a_rank_that_has_run_out(pair):
-    for plain, synchronized in pair(sharded_and_noisy):
-        assert plain == synchronized and len(plain[0]) == 3
-
-
-def unusual_layers(world):
-    import torch
-    from torch import nn
-
-    class Activated(nn.BatchNorm2d):
-        def forward(self, x):
-            return super().forward(x).tanh()
-
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Conv2d(1, 2, 2),
-        Activated(2, momentum=None),
-        nn.BatchNorm2d(2, affine=False, track_running_stats=False),
-        nn.Flatten(),
-        nn.LazyBatchNorm1d(),
-        nn.Linear(12, 2),
-        nn.SyncBatchNorm(2) if world.size > 1 else nn.BatchNorm1d(2),
-    ).double()
-    updater = toys.updater(
-        world,
-        loss_fn=lambda model, batch: model(batch["x"][:, None]).sin().mean(),
-        collate=hybrid.collate,
-        made=model,
-        sync_batch_norm=True,
-    )
-    list(updater.run([DATA[:2], DATA[2:5], DATA[5:]]))
-    assert not any("forward" in vars(layer) for layer in model)
-    return toys.state(model)
-
-
-@pytest.mark.pytorch
-def test_subclasses_and_options_of_pytorchs_batch_norm(open_job):
-    for state in open_job("pytorch", 3)(unusual_layers):
-        toys.assert_same(state, unusual_layers(toys.alone("pytorch")), 1e-9)

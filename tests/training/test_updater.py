@@ -335,7 +335,11 @@ def count_collectives(world, kinds, stat):
     def loss_fn(model, batch):
         return xb.Loss(toys.square_loss(model, batch), stats={stat: world.rank})
 
-    updater = toys.updater(world, loss_fn=loss_fn, made=toys.layers("pytorch", *kinds))
+    model = toys.layers("pytorch", *kinds[:2])
+    model[-1].train("eval" not in kinds)
+    updater = toys.updater(
+        world, loss_fn=loss_fn, made=model, sync_batch_norm=None if "eval" in kinds else False
+    )
     list(updater.run([SINGLES] * 3))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert updater.update(SINGLES, SINGLES, SINGLES).stats == {stat: 0.5}
@@ -345,10 +349,12 @@ def count_collectives(world, kinds, stat):
 
 
 @pytest.mark.pytorch
-@pytest.mark.parametrize(("kinds", "sums"), [(["linear"], 1), (["linear", "norm"], 2)])
+@pytest.mark.parametrize(
+    ("kinds", "sums"), [(["linear"], 1), (["linear", "norm"], 2), (["linear", "norm", "eval"], 1)]
+)
 @pytest.mark.parametrize("stat", ["a", "a" * 3000], ids=["a short report", "a long one"])
 def test_the_collectives_of_a_step_on_three_batches(open_job, kinds, sums, stat):
-    expected = ["all_gather"] * 2 + ["all_reduce"] * sums
+    expected = ["all_reduce"] * sums + ["recv"] * 2 + ["send"] * 2  # A gather is one of each.
     assert open_job("pytorch", 2)(count_collectives, kinds, stat) == [expected] * 2
 
 

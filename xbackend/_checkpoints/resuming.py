@@ -258,6 +258,8 @@ def state_of(stepper: Stepper) -> dict[str, Any]:
             "other_optimizers": others,
             **stepper.schedule.state_dict(),
             "ema": stepper.average.state_dict(),
+            **stepper.shares.state_dict(),
+            **stepper.batch_norm_order.state_dict(),
         }
     )
 
@@ -322,8 +324,15 @@ class ResumePlan:
         self.overridden = [line + _FILE_WINS for line in overridden]
         self.differences = [line for each in self._optimizers for line in each.differences]
         self.differences += _average_differences(average, stepper.average.decay)
+        self._saved = saved
+        if (given := stepper.shares.given) not in (None, stored := saved.get("shares")):
+            self.differences.append(
+                f"shares: the file has {stored}, and this Updater's {given} is used"
+            )
 
     def load_progress(self, transaction: Transaction) -> None:
+        transaction.load("the shares", self._stepper.shares, self._saved)
+        transaction.load("the order of the layers", self._stepper.batch_norm_order, self._saved)
         transaction.load("the progress", self._stepper.progress, self._progress)
         transaction.load("the scheduler", self._stepper.schedule, self._schedule)
 

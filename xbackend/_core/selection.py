@@ -34,10 +34,17 @@ def _ngpu_flag(text: str) -> str:
     return ",".join(f"cuda:{index}" for index in range(int(text))) or "cpu"
 
 
-def add_arguments(parser: Parser) -> Parser:
-    """Add `--backend`, `--devices` and `--ngpu` to a command line.
+def _shares_flag(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more.")
+    return int(text)
 
-    They set `.backend` and `.devices`, to pass to `launch`. `--ngpu 0` is the CPU.
+
+def add_arguments(parser: Parser) -> Parser:
+    """Add `--backend`, `--devices`, `--ngpu` and `--shares` to a command line.
+
+    They set `.backend` and `.devices`, to pass to `launch`, and `.shares`, for the `Updater`.
+    `--ngpu 0` is the CPU.
 
     Args:
         parser: The program's own parser.
@@ -50,7 +57,7 @@ def add_arguments(parser: Parser) -> Parser:
         >>> import xbackend as xb
         >>> parser = xb.add_arguments(argparse.ArgumentParser())
         >>> parser.parse_args(["--backend", "torch", "--ngpu", "2"])
-        Namespace(backend='pytorch', devices='cuda:0,cuda:1')
+        Namespace(backend='pytorch', devices='cuda:0,cuda:1', shares=None)
     """
     group = parser.add_argument_group("backend and devices")
     group.add_argument(
@@ -73,6 +80,12 @@ def add_arguments(parser: Parser) -> Parser:
         default=argparse.SUPPRESS,
         metavar="N",
         help="use the first N GPUs; 0 is the CPU",
+    )
+    group.add_argument(
+        "--shares",
+        type=_shares_flag,
+        metavar="N",
+        help="cut each batch into N shares, for the same bits on any devices",
     )
     return parser
 

@@ -1,7 +1,6 @@
-"""Which devices, and how many of the machine's cores, a process gets."""
+"""Which devices a process gets."""
 
 import logging
-import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from xbackend._core import placement, registry
 from xbackend._core.devices import CPU, Device, format_devices, is_auto
 from xbackend._core.protocols.distributed import Job
-from xbackend._native.extension import requested_threads, usable_cores
 from xbackend.errors import DeviceError
 
 _log = logging.getLogger("xbackend")
@@ -101,13 +99,3 @@ def ranks_on_this_machine(job: Job, backend: str, device: Device) -> int:
         return job.local_size
     gpus = 0 if device == CPU else registry.for_arrays(backend).arrays.gpu_count()
     return max(min(gpus, job.size) or job.size, (job.local_rank or 0) + 1)
-
-
-def threads_per_rank(local_size: int, *, bound: bool) -> int:
-    """$OMP_NUM_THREADS, else an equal part of the cores.
-
-    `bound` says that a launcher may have given this rank its own cores already.
-    """
-    usable = usable_cores()
-    shared = (os.cpu_count() or 1) if bound else usable
-    return requested_threads() or max(1, min(usable, shared // local_size))

@@ -1,5 +1,6 @@
 """The `Communicator` protocol, for a single process and for one rank of several."""
 
+import collections
 import contextlib
 import pickle
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from xbackend._distributed.watchdog import Watchdog, describe_disorder
 from xbackend.errors import TrainingError, UnsupportedTypeError, XBackendError
 
 _HEADER = 8
-_FIRST_CAPACITY = 512
-_LARGEST_KEPT_CAPACITY = 1 << 16
+_SLACK = 1024
+_LARGEST_CAPACITY = 1 << 16
 
 
 class PeerError(TrainingError):
@@ -33,6 +34,12 @@ class SingleProcess:
     def sum(self, array: Array, label: str) -> Array:
         return array
 
+    def all_to_all(self, vector: Array, label: str) -> Array:
+        return vector[None]
+
+    def share_rows(self, rows: Array, label: str) -> None:
+        """There is only this rank's."""
+
     def waiting(self, label: str, *, final: bool = True) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
@@ -43,7 +50,7 @@ class MultiProcess:
     def __init__(self, transport: Transport, watchdog: Watchdog, job: Job) -> None:
         self.rank, self.size = job.rank, job.size
         self._transport, self._watchdog = transport, watchdog
-        self._capacity = _FIRST_CAPACITY
+        self._recent = collections.deque([0, 0], maxlen=8)  # These are the longest payloads.
 
     @contextlib.contextmanager
     def waiting(self, label: str, *, final: bool = True) -> Iterator[None]:
@@ -77,9 +84,11 @@ class MultiProcess:
                 "Pass something that can be pickled."
             ) from error
         with self.waiting(label):
-            lengths, rows = self._gather_bytes(payload, self._capacity)
-            if (longest := max(lengths)) > self._capacity:
-                self._capacity = min(2 * longest, _LARGEST_KEPT_CAPACITY)
+            # A long message that comes only once must not make all the next ones long.
+            capacity = min(sorted(self._recent)[-2] + _SLACK, _LARGEST_CAPACITY)
+            lengths, rows = self._gather_bytes(payload, capacity)
+            self._recent.append(longest := max(lengths))
+            if longest > capacity:
                 lengths, rows = self._gather_bytes(payload, longest)
         received = [
             pickle.loads(row[_HEADER : _HEADER + length].data)
@@ -96,3 +105,11 @@ class MultiProcess:
     def sum(self, array: Array, label: str) -> Array:
         with self.waiting(label):
             return self._transport.sum(array)
+
+    def all_to_all(self, vector: Array, label: str) -> Array:
+        with self.waiting(label):
+            return self._transport.all_to_all(vector)
+
+    def share_rows(self, rows: Array, label: str) -> None:
+        with self.waiting(label):
+            self._transport.share_rows(rows)

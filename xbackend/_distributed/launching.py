@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from xbackend._core import arguments, registry
 from xbackend._core.devices import Device
 from xbackend._core.protocols.distributed import Job
-from xbackend._distributed import assignment, environment, preflight, running, worker
+from xbackend._distributed import assignment, environment, preflight, running, threads, worker
 from xbackend._distributed.supervisor import supervise
 from xbackend._distributed.world import World, current_world
 from xbackend.errors import TrainingError, UnsupportedTypeError
@@ -25,9 +25,9 @@ def _run_in_this_process(task: running.Task, job: Job | None, devices: list[Devi
     distributed = registry.lookup(task.backend).distributed
     if job:
         local_size = assignment.ranks_on_this_machine(job, task.backend, devices[0])
-        threads = assignment.threads_per_rank(local_size, bound=True)
-        os.environ["OMP_NUM_THREADS"] = str(threads)
-        distributed.limit_threads(threads)
+        count = threads.per_rank(local_size, bound=True)
+        os.environ.update(threads.variables(count))
+        threads.limit(count, task.backend)
     else:
         distributed.bind(devices[0])
     try:

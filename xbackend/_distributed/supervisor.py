@@ -18,11 +18,10 @@ from typing import Any
 from xbackend._core.devices import Device
 from xbackend._core.protocols.distributed import Job
 from xbackend._core.seeding import chosen_seed
-from xbackend._distributed import assignment, shared_board, signals, worker
+from xbackend._distributed import assignment, shared_board, signals, threads, worker
 from xbackend._distributed.running import Task
 from xbackend.errors import TrainingError
 
-_THREADS = "OMP_NUM_THREADS"
 _POLL = 0.1
 _WAIT_FOR_CAUSE = 3.0
 _WAIT_AFTER_FAILURE = 2.0
@@ -116,9 +115,10 @@ def _start(ranks: list[_Rank], devices: Sequence[Device], folder: str, board: An
     context = multiprocessing.get_context("spawn")
     size, method = len(devices), multiprocessing.get_start_method(allow_none=True)
     shares_gpu = assignment.shares_a_gpu(devices)
-    # Libraries read this variable as they load, which is before a worker's own code runs.
-    before = os.environ.get(_THREADS)
-    os.environ[_THREADS] = str(assignment.threads_per_rank(size, bound=False))
+    # Libraries read these as they load, which is before a worker's own code runs.
+    variables = threads.variables(threads.per_rank(size, bound=False))
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         for number, device in enumerate(devices):
             ours, theirs = context.Pipe()
@@ -129,9 +129,9 @@ def _start(ranks: list[_Rank], devices: Sequence[Device], folder: str, board: An
             ranks.append(_Rank(number, process, ours))
             theirs.close()
     finally:
-        del os.environ[_THREADS]
-        if before is not None:
-            os.environ[_THREADS] = before
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _watch(ranks: list[_Rank], stop_times: list[float], grace: float) -> None:

@@ -1,17 +1,24 @@
 """Buffers in a step: putting them back when it is skipped, and combining those of the replicas."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from xbackend._core import arguments, registry
 from xbackend._core.protocols import Array
 from xbackend._core.protocols.training import Engine
+from xbackend._distributed.total import Total
 from xbackend._distributed.world import World, communicator_of
 from xbackend._params import names
+from xbackend._training.attributes import Attributes
+from xbackend._training.shares import Shares
 from xbackend.errors import ArgumentError, TrainingError, UnsupportedTypeError
 
 Rule = Literal["mean", "sum", "local"]
+_Result = TypeVar("_Result")
+# A probe has values to fetch from the device, and what reads them once they are.
+_Probe = tuple[list[Any], Callable[[Iterator[list[float]]], _Result]]
 _ROUNDING = 1e-9  # A mean of equal integers can come out this much too high.
 _CHOICES = (
     "'mean' for a running average, 'sum' to add up each replica's change, as for a count, or "
@@ -20,7 +27,7 @@ _CHOICES = (
 
 
 class Changes(NamedTuple):
-    """What the passes of one replica did to its buffers."""
+    """What the passes of one share did to its buffers."""
 
     written: dict[str, float | None]  # One that has no rule comes with its checksum.
     reshaped: list[str]
@@ -52,18 +59,29 @@ def _checked_rules(rules: Any, known: Collection[str]) -> dict[str, Rule]:
 
 
 class Buffers:
-    """`local` names those that each replica keeps for itself, by its rule or for their shapes."""
+    """Each share has its own. Those of a share that is not on its replica are parked.
 
-    def __init__(self, engine: Engine, world: World, rules: Mapping[str, Rule] | None) -> None:
-        self._engine, self._world, self._backend = engine, world, registry.lookup(world.backend)
-        self._multi_tensor = self._backend.multi_tensor
+    `local` names those that each share keeps from step to step, by their rule or for their shapes.
+    """
+
+    def __init__(self, engine: Engine, shares: Shares, rules: Mapping[str, Rule] | None) -> None:
+        self._engine, self._shares, self._world = engine, shares, shares.world
+        self._backend = registry.lookup(self._world.backend)
+        self._multi_tensor, self._attributes = (
+            self._backend.multi_tensor,
+            Attributes(engine, shares),
+        )
         known = {**self._backend.models.buffers(engine.replicas[0]), **engine.buffers(0)}
         self._given = _checked_rules({} if rules is None else rules, known)
         self._rules: dict[str, Rule | None] = {}
         self.local = {name for name in known if self._rule(name) == "local"}
         self._watched: list[str] = []  # These have no rule, and the last step wrote to them.
-        self._stamps: dict[str, Any] = {}
-        self._saved: list[Snapshot] = []
+        self._checksums: dict[str, Any] = {}
+        self._saved: dict[int, Snapshot] = {}  # This has each share's start in this step.
+        self._holders: dict[int, int] = {}  # This has the share that is on each replica.
+        # These are the values in which a share differs from the start of its replica's first.
+        self._parked: dict[int, dict[str, Any]] = {}
+        self._arrays: dict[int, dict[str, Any]] = {}  # These are each replica's to write into.
 
     def _layer(self, replica: int, name: str) -> Any:
         return self._engine.layers[replica][name[: name.rfind(".") + 1]]
@@ -76,61 +94,130 @@ class Buffers:
             self._rules[name] = next(given, "mean" if is_statistic else None)
         return self._rules[name]
 
+    def _cache_attributes(self, replica: int, live: Collection[str]) -> dict[str, dict[str, Any]]:
+        caches = (name for name in live if self._rule(name) is None or name in self.local)
+        return {name: vars(self._layer(replica, name)).copy() for name in caches}
+
+    def _copies(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(values, self._multi_tensor.copies([*values.values()]), strict=True))
+
     def snapshot(self, replica: int) -> Snapshot:
         live = self._engine.buffers(replica)
-        values = dict(zip(live, self._multi_tensor.copies([*live.values()]), strict=True))
-        caches = (name for name in live if self._rule(name) is None or name in self.local)
-        return Snapshot(values, {name: vars(self._layer(replica, name)).copy() for name in caches})
+        return Snapshot(self._copies(live), self._cache_attributes(replica, live))
 
-    def _local_stamps(self) -> dict[str, Any]:
-        live = self._engine.buffers(0) if len(self._world.devices) > 1 else {}
+    def _write(self, replica: int, values: Mapping[str, Any]) -> None:
+        """An array that a pass has assigned may be part of the data, so it is not written into."""
+        live, own = self._engine.buffers(replica), self._arrays.setdefault(replica, {})
+        borrowed = [name for name in values if live.get(name) is not own.get(name)]
+        self._engine.write_buffers(replica, values, borrowed)
+        if borrowed:
+            live = self._engine.buffers(replica)
+            own.update((name, live[name]) for name in borrowed)
+
+    def _local_checksums(self) -> dict[str, Any]:
+        has_others = len(self._world.devices) > 1 or self._shares.take_turns
+        live = self._engine.buffers(0) if has_others else {}
         local = [name for name in live if name in self.local]
-        return dict(zip(local, self._multi_tensor.stamps([live[k] for k in local]), strict=True))
+        return dict(zip(local, self._multi_tensor.checksums([live[k] for k in local]), strict=True))
 
     def save(self) -> None:
-        """Before the passes: give the first replica's buffers to the others, and copy them all."""
-        self._saved = [self.snapshot(0)]
-        # The program can reach only the first replica, to reset the state of a stream for one.
-        kept = self.local - {*rewritten(self._world, self._stamps, self._local_stamps())}
-        shared = {name: each for name, each in self._saved[0].values.items() if name not in kept}
-        for replica in range(1, len(self._world.devices)):
-            self._engine.write_buffers(replica, shared)
-            self._saved.append(self.snapshot(replica))
+        """Before the passes: give the first share's buffers to the others, and copy them."""
+        # The program can reach only the first share, to reset the state of a stream for one.
+        kept = self.local - {*rewritten(self._world, self._checksums, self._local_checksums())}
+        for share, values in self._parked.items():
+            self._parked[share] = {name: each for name, each in values.items() if name in kept}
+        self._arrays[0] = self._engine.buffers(0)
+        for replica in range(len(self._world.devices)):
+            if replica:
+                first = self._saved[self._holders[0]].values
+                self._write(replica, {name: x for name, x in first.items() if name not in kept})
+            self._holders[replica] = share = self._shares.of(replica)[0]
+            if self._shares.take_turns:
+                self._attributes.hand_over(replica, share)
+            self._saved[share] = self.snapshot(replica)
+
+    def _start_of(self, replica: int) -> dict[str, Any]:
+        return self._saved[self._shares.of(replica)[0]].values
+
+    def _compare(
+        self, before: Mapping[str, Any], now: Mapping[str, Any]
+    ) -> _Probe[dict[str, bool]]:
+        """Find the buffers that differ, and for each whether its shape does."""
+        others = [name for name in now if name not in before or now[name] is not before[name]]
+        reshaped = {name: True for name in others if _form(before.get(name)) != _form(now[name])}
+        compared = [name for name in others if name not in reshaped and now[name] is not None]
+        flags = self._multi_tensor.differ([(before[name], now[name]) for name in compared])
+
+        def read(fetched: Iterator[list[float]]) -> dict[str, bool]:
+            differs = [flag for _ in flags for flag in next(fetched)]
+            return dict.fromkeys(itertools.compress(compared, differs), False) | reshaped
+
+        return flags, read
+
+    def hand_over(self, replica: int, share: int) -> None:
+        """Put that share's buffers on the replica. To copy only what was written takes a wait."""
+        if (holder := self._holders[replica]) == share:
+            return
+        start, live = self._start_of(replica), self._engine.buffers(replica)
+        flags, read = self._compare(start, live)
+        written = read(iter(self._multi_tensor.fetch(flags)))
+        self._parked[holder] = self._copies({name: live[name] for name in written})
+        own, self._holders[replica] = self._parked.pop(share, {}), share
+        self._attributes.hand_over(replica, share)
+        self._write(replica, {name: start.get(name) for name in written} | own)
+        if share not in self._saved:
+            self._saved[share] = Snapshot(start | own, self._cache_attributes(replica, live))
 
     def settle(self) -> None:
-        self._stamps, self._saved = self._local_stamps(), []
+        """After the passes: the program sees the first share, and the others keep what is local."""
+        for replica in self._holders if self._shares.take_turns else ():
+            first, *others = self._shares.of(replica)
+            self.hand_over(replica, first)
+            self._attributes.hand_over(replica, None)
+            for share in others:
+                values = self._start_of(replica) | self._parked.get(share, {})
+                self._parked[share] = {name: values[name] for name in values.keys() & self.local}
+        self._checksums, self._saved = self._local_checksums(), {}
 
     def restore(self, replica: int, snapshot: Snapshot | None = None) -> None:
-        """Put back a snapshot, by default that of `save`."""
-        values, attributes = snapshot or self._saved[replica]
+        """Put back a snapshot, by default the start of the share that is on the replica."""
+        values, attributes = snapshot or self._saved[self._holders[replica]]
         live = self._engine.buffers(replica)
         for name in attributes:
-            if _form(live.get(name)) != _form(values[name]):
+            if _form(live.get(name)) != _form(values.get(name)):
                 vars(self._layer(replica, name)).update(attributes[name])
-        self._engine.write_buffers(replica, values)
+        self._write(replica, values)
 
     def restore_all(self) -> None:
-        for replica in range(len(self._saved)):
-            self.restore(replica)
+        for replica in self._holders:
+            for share in (
+                each for each in reversed(self._shares.of(replica)) if each in self._saved
+            ):
+                self.hand_over(replica, share)
+                self.restore(replica)
 
-    def changes(self, replica: int) -> tuple[list[Any], Callable[[Iterator[list[float]]], Changes]]:
-        """After the passes: values to fetch with the losses, and what reads them once they are."""
-        if self._world.replicas == 1:
+    def _values_of(self, share: int) -> dict[str, Any]:
+        replica = self._shares.replica_of(share) or 0
+        if self._holders[replica] == share:
+            return self._engine.buffers(replica)
+        return self._start_of(replica) | self._parked[share]
+
+    def changes(self, share: int) -> _Probe[Changes]:
+        """What the share's passes have done."""
+        if self._world.replicas == 1 and not self._shares.fixed:
             return [], lambda fetched: Changes({}, [])
-        saved, live = self._saved[replica].values, self._engine.buffers(replica)
-        reshaped = [name for name in live if _form(saved.get(name)) != _form(live[name])]
-        compared = [k for k in live if live[k] is not None and k not in reshaped]
-        flags = self._multi_tensor.differ([(saved[name], live[name]) for name in compared])
+        saved, live = self._saved[share].values, self._values_of(share)
+        flags, read_written = self._compare(saved, live)
         watched = [name for name in self._watched if name in live]
 
         def read(fetched: Iterator[list[float]]) -> Changes:
-            differs = [flag for _ in flags for flag in next(fetched)]
-            written = [k for k, flag in zip(compared, differs, strict=True) if flag] + reshaped
+            written = read_written(fetched)
             checksums = {name: next(fetched)[0] for name in watched}
             # Only the first write to a buffer costs another wait.
             others = [k for k in written if self._rule(k) is None and k not in checksums]
             more = self._multi_tensor.fetch(self._multi_tensor.checksums([live[k] for k in others]))
             checksums |= {name: value for name, (value,) in zip(others, more, strict=True)}
+            reshaped = [name for name, is_reshaped in written.items() if is_reshaped]
             return Changes({name: checksums.get(name) for name in written}, reshaped)
 
         return flags + self._multi_tensor.checksums([live[name] for name in watched]), read
@@ -143,18 +230,20 @@ class Buffers:
         for name in self._watched:
             if len({each.written.get(name) for each in changes.values()}) > 1:
                 self._refuse_difference(name)
+        self.hand_over(0, self._shares.of(0)[0])
         live, kinds = self._engine.buffers(0), dict[str, list[str]]()
+        slots = max(self._shares.count, self._world.replicas)
         for name in written:
             kind: str | None = None if name in self.local else self._rule(name) or "copy"
             dtype = self._backend.models.dtype_of(live.get(name)) if kind == "mean" else "float"
             if (dtype or type(live[name]).__name__).startswith(("int", "uint", "bool")):
                 kind = "rounded up"
-            # Replicas that agree have nothing to combine, unless another was idle.
-            if kind and (kind != "copy" or len(changes) < self._world.replicas):
+            # Shares that agree have nothing to combine, unless another was idle.
+            if kind and (kind != "copy" or len(changes) < slots):
                 kinds.setdefault(kind, []).append(name)
         if kinds:
             with self._multi_tensor.on(self._world.device):
-                self._engine.write_buffers(0, self._combined(kinds, weights, min(changes)))
+                self._write(0, self._combined(kinds, weights, min(changes)))
 
     def _refuse_difference(self, name: str) -> None:
         choose = f"Choose with Updater(buffers={{{name!r}: ...}}): {_CHOICES}"
@@ -175,33 +264,35 @@ class Buffers:
         self, kinds: Mapping[str, list[str]], weights: Mapping[int, float], first: int
     ) -> dict[str, Any]:
         multi_tensor, device = self._multi_tensor, self._world.device
-        saved, total_weight = self._saved[0].values, sum(weights.values()) or 1
+        saved, total_weight = self._start_of(0), sum(weights.values()) or 1
 
         def packed(values: Mapping[str, Any], kind: str) -> Array:
             return multi_tensor.pack([values[name] for name in kinds[kind]], device)
 
         # Counts and sums travel as changes. A mean cannot, as it may start from infinity.
-        origins = {kind: packed(saved, kind) for kind in kinds}
-        for kind in kinds.keys() & {"mean", "copy"}:
-            origins[kind][...] = 0
+        origins = {kind: packed(saved, kind) for kind in kinds.keys() - {"mean", "copy"}}
 
-        def part(replica: int, kind: str) -> Array:
-            share = self._world.rank * len(self._world.devices) + replica
+        def part(share: int, kind: str) -> Array:
             mean = weights.get(share, 0) / total_weight
             factor = {"sum": share in weights, "copy": share == first}.get(kind, mean)
-            now = packed(self._engine.buffers(replica), kind) if factor else origins[kind]
-            return (now - origins[kind]) * float(factor)
+            values = packed(self._values_of(share) if factor else saved, kind)
+            if not factor:
+                values[...] = 0
+                return values
+            return (values - origins[kind] if kind in origins else values) * float(factor)
 
-        own = [
-            multi_tensor.pack([part(replica, kind) for kind in kinds], device)
-            for replica in range(len(self._world.devices))
-        ]
-        total = communicator_of(self._world).sum(sum(own[1:], own[0]), "combining the buffers")
-        combined: dict[str, Any] = {}
-        for kind, origin in origins.items():
-            change, total = total[: len(origin)], total[len(origin) :]
-            change = -((_ROUNDING - change) // 1) if kind == "rounded up" else change
-            values = multi_tensor.unpack(origin + change, [saved[name] for name in kinds[kind]])
+        in_order, replicas = self._shares.fixed is not None, self._world.replicas
+        parts = Total(communicator_of(self._world), "combining the buffers", in_order=in_order)
+        for turn in range(0, self._shares.count, replicas):
+            for replica in range(len(self._world.devices)):
+                own = [part(turn + self._shares.of(replica)[0], kind) for kind in kinds]
+                parts.add(multi_tensor.pack(own, device))
+        total, combined = parts.result(), dict[str, Any]()
+        for kind, length in zip(kinds, map(len, own), strict=True):
+            value, total = total[:length], total[length:]
+            value = -((_ROUNDING - value) // 1) if kind == "rounded up" else value
+            value = origins[kind] + value if kind in origins else value
+            values = multi_tensor.unpack(value, [saved[name] for name in kinds[kind]])
             combined.update(zip(kinds[kind], values, strict=True))
         return combined
 

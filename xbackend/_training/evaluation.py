@@ -11,14 +11,16 @@ from xbackend._core import arguments, registry, seeding
 from xbackend._core.host import to_numpy
 from xbackend._core.seeding import EVALUATION, Streams
 from xbackend._distributed.world import World, communicator_of
+from xbackend._training.buffers import Buffers
 from xbackend._training.data.batches import Batches, Selection, cursor_of, is_indexed
 from xbackend._training.data.loading import Loading
 from xbackend._training.data.microbatches import Collate, Microbatch, StepInput
 from xbackend._training.forward import Forward, as_keys
-from xbackend._training.losses import SkipBatch, WeightedSums
+from xbackend._training.losses import ShareLoss, SkipBatch, WeightedSums
 from xbackend._training.progress import Progress
 from xbackend._training.replicas import Replicas, world_for
 from xbackend._training.reports import require_same_batches
+from xbackend._training.shares import Shares
 from xbackend._training.step import Stepper
 from xbackend.errors import ArgumentError
 
@@ -53,34 +55,43 @@ def _gather(world: World, own: Any, signatures: list[tuple[int, int]], label: st
     return [theirs for theirs, _ in gathered]
 
 
+def _losses(
+    buffers: Buffers, forward: Forward, given: StepInput, index: int
+) -> Iterator[tuple[int, ShareLoss]]:
+    """All the replicas of a round are set to work before the first loss is read."""
+    replicas = forward.world.replicas
+    for _, members in itertools.groupby(given.microbatches, lambda each: each.share // replicas):
+        losses = []
+        with forward.streams.preserved():
+            for each in members:
+                buffers.hand_over(each.replica, each.share)
+                losses.append((each.share, forward.loss(each, EVALUATION, index)))
+        yield from ((share, loss) for share, loss in losses if loss is not None)
+
+
 def evaluate(
     stepper: Stepper, forward: Forward, batches: Iterable[Any], loading: Loading
 ) -> Evaluation:
     world, buffers = stepper.world, stepper.buffers
     fetch = registry.lookup(world.backend).multi_tensor.fetch
     own: dict[int, WeightedSums] = collections.defaultdict(WeightedSums)
-    passes: collections.Counter[tuple[int, int]] = collections.Counter()
+    passes: collections.Counter[int] = collections.Counter()
     signatures: list[tuple[int, int]] = []
-    with contextlib.closing(loading.inputs(_whole_epoch(batches), forward, EVALUATION)) as inputs:
+    inputs = loading.inputs(_whole_epoch(batches), forward, EVALUATION)
+    with contextlib.closing(inputs), stepper.shares.threads():
         first = next(inputs, StepInput([]))
         with forward.streams.preserved():
             stepper.shape_lazy_layers(first, forward)
         stepper.replicas.align("evaluate")
-        with stepper.passing(), stepper.engine.evaluating():
+        with stepper.engine.evaluating(), stepper.passing():
             for index, given in enumerate(itertools.chain([first], inputs)):
-                with forward.streams.preserved():
-                    results = {x: forward.loss(x, EVALUATION, index) for x in given.microbatches}
-                losses = {each: loss for each, loss in results.items() if loss is not None}
-                fetched = iter(
-                    fetch([value for loss in losses.values() for value in loss.values()])
-                )
-                for microbatch, loss in losses.items():
-                    own[microbatch.share].add(loss, fetched)
-                    passes[microbatch.share, microbatch.replica] += 1
                 signatures += given.signature or ()
+                for share, loss in _losses(buffers, forward, given, index):
+                    own[share].add(loss, iter(fetch(loss.values())))
+                    passes[share] += 1
             reports = []
-            for (share, replica), count in passes.items():
-                values, read = buffers.changes(replica)
+            for share, count in passes.items():
+                values, read = buffers.changes(share)
                 reports.append((share, count, own[share], read(iter(fetch(values)))))
             shares = sorted(
                 itertools.chain(*_gather(world, reports, signatures, "the end of evaluate"))
@@ -159,7 +170,7 @@ def predict(
     )
     Replicas(engine, world, set()).sync("predict", weights_first=True)
     streams = Streams(Progress(seeding.chosen_seed() or 0), name, world.devices)
-    forward = Forward(fn, collate, None, as_keys(keep_on_host), engine, world, streams)
+    forward = Forward(fn, collate, None, as_keys(keep_on_host), engine, Shares(world), streams)
     own: list[tuple[tuple[int, int], Any]] = []
     signatures: list[tuple[int, int]] = []
     with engine.evaluating():

@@ -15,6 +15,7 @@ from xbackend._distributed.world import World
 from xbackend._training import misplacement
 from xbackend._training.data.microbatches import Collate, Microbatch
 from xbackend._training.losses import ShareLoss, SkipBatch, read_counts, read_loss
+from xbackend._training.shares import Shares
 
 
 def as_keys(keep_on_host: Collection[Any]) -> tuple[Any, ...]:
@@ -36,8 +37,12 @@ class Forward:
     counts: Callable[[Any], Any] | None
     keep_on_host: Collection[Any]
     engine: Engine
-    world: World
+    shares: Shares
     streams: Streams
+
+    @property
+    def world(self) -> World:
+        return self.shares.world
 
     def prepare(self, microbatch: Microbatch, purpose: int, index: int = 0) -> bool:
         """Collate and count the share, unless that is done. Return False if it is skipped."""

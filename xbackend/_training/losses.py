@@ -84,6 +84,10 @@ class ShareLoss:
     weight: Any  # A float, or an array that is not read yet because that would wait for a GPU.
     stats: dict[str, Any]
 
+    @property
+    def is_weight_unread(self) -> bool:
+        return self.counts is None and not isinstance(self.weight, float)
+
     def values(self) -> list[Any]:
         """What `WeightedSums.add` needs as plain numbers."""
         values = [self.weight, *self.terms.values()]

@@ -7,7 +7,7 @@ from typing import Any
 from xbackend._core import registry
 from xbackend._core.protocols import Array
 from xbackend._core.seeding import TRAINING
-from xbackend._training.buffers import Buffers
+from xbackend._training.buffers import Buffers, Snapshot
 from xbackend._training.data.microbatches import Microbatch
 from xbackend._training.forward import Forward
 from xbackend._training.losses import ShareLoss, WeightedSums
@@ -31,9 +31,18 @@ class Passes:
     skipped_late: bool = False
     is_tainted: bool = False
     _current: dict[int, Microbatch] = field(default_factory=dict)
+    _before: dict[int, Snapshot] = field(default_factory=dict)
 
-    def begin(self, microbatches: Sequence[Microbatch]) -> None:
+    def begin(self, microbatches: Sequence[Microbatch], is_first_batch: bool) -> None:
         self._current = {each.replica: each for each in microbatches}
+        for each in microbatches:
+            self.buffers.hand_over(each.replica, each.share)
+        replicas = () if is_first_batch else range(len(self.runner.world.devices))
+        self._before = {replica: self.buffers.snapshot(replica) for replica in replicas}
+
+    def undo(self, replica: int) -> None:
+        """Give the replica the buffers with which it began this round."""
+        self.buffers.restore(replica, self._before.get(replica))
 
     def loss_of(self, replica: int) -> ShareLoss | None:
         """That of the replica's share in this round, once its forward pass has run."""
@@ -43,8 +52,6 @@ class Passes:
         microbatch, engine = self._current.get(replica), self.runner.engine
         if microbatch is None:
             return
-        has_run = any(each.replica == replica for each in self.losses)
-        buffers = self.buffers.snapshot(replica) if has_run else None
         gradients = engine.gradient_stamp(replica)
         loss = self.runner.loss(microbatch, TRAINING)
         is_weighted = self.totals is not None or self.loss_scale != 1
@@ -58,20 +65,30 @@ class Passes:
             self.losses[microbatch] = loss
         elif not microbatch.is_skipped:
             self.skipped_late = True
-            self.buffers.restore(replica, buffers)
+            self.undo(replica)
 
-    def backward(self, replica: int, also: Sequence[Array] | None = None) -> None:
-        """`also` has the outputs of layers that the replicas computed together."""
+    def read_weights(self) -> None:
+        """Fetch those that are on a GPU, so that backward can leave out a mean over nothing."""
+        losses = filter(None, map(self.loss_of, self._current))
+        unread = [each for each in losses if each.is_weight_unread]
+        fetch = registry.lookup(self.runner.world.backend).multi_tensor.fetch
+        for loss, (weight,) in zip(unread, fetch([each.weight for each in unread]), strict=True):
+            loss.weight = float(weight)
+
+    def backward(self, replica: int, roots: Sequence[Array] = ()) -> None:
+        """It also starts from `roots`, with a gradient of 0."""
         if (loss := self.loss_of(replica)) is None:
             return
         microbatch, streams = self._current[replica], self.runner.streams
-        terms = self._weighted_terms(loss, replica) + [(each, 0.0) for each in also or ()]
+        terms = self._weighted_terms(loss, replica) + [(each, 0.0) for each in roots]
         # A mean over nothing may be NaN, and reading a weight on the GPU would cost a wait.
-        is_unread = loss.counts is None and not isinstance(loss.weight, float)
-        may_drop = is_unread and self.totals is not None and also is None
+        may_drop = loss.is_weight_unread and self.totals is not None
         streams.start(streams.for_backward(microbatch.order, microbatch.share), replica)
         self.runner.engine.backward(replica, terms, loss.weight if may_drop else None)
-        self.losses[microbatch] = loss.mapped(registry.lookup(streams.backend).multi_tensor.detach)
+        multi_tensor = registry.lookup(streams.backend).multi_tensor
+        self.losses[microbatch] = loss = loss.mapped(multi_tensor.detach)
+        if self.runner.shares.take_turns:  # A stat may be a buffer, which the next share writes.
+            self.losses[microbatch] = loss.mapped(multi_tensor.clone)
 
     def _weighted_terms(self, loss: ShareLoss, replica: int) -> list[tuple[Array, Any]]:
         """Each term that counts, with the share's fraction of the step times the loss scale."""

@@ -15,6 +15,8 @@ class Plan(NamedTuple):
     step: int
     rate: float | None  # A rank that has no batch gives None.
     options: int  # This is a checksum of the optimizers' options.
+    shares: tuple[int | None, bool]  # This has their fixed number, and whether they synchronise.
+    has_batch_norm: bool
     batches: int
     signature: Any
     # For each batch and share, this has what each term of the loss is expected to be a mean over.
@@ -62,4 +64,5 @@ def require_agreement(plans: Sequence[Plan]) -> None:
     require_equal(
         [each.options for each in plans], "the checksum of the optimizer's options", alike
     )
+    require_equal([each.shares for each in plans], "shares and sync_batch_norm", alike)
     require_same_batches([each.signature for each in plans])

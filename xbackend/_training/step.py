@@ -18,7 +18,8 @@ from xbackend._core.seeding import EVALUATION, TRAINING
 from xbackend._distributed import signals
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training import reports
-from xbackend._training.batch_norm import Synchronized
+from xbackend._training.batch_norm import rounds as batch_norm
+from xbackend._training.batch_norm.order import Order
 from xbackend._training.buffers import Buffers
 from xbackend._training.data.microbatches import Microbatch, StepInput
 from xbackend._training.forward import Forward, copied
@@ -30,6 +31,8 @@ from xbackend._training.progress import Progress
 from xbackend._training.replicas import Replicas
 from xbackend._training.reports import Plan, Report
 from xbackend._training.schedules import Schedule
+from xbackend._training.shares import Shares
+from xbackend.errors import TrainingError
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ class Stepper:
     progress: Progress
     clip_norm: float | None
     max_nonfinite: int
-    sync_batch_norm: bool
+    shares: Shares
+    batch_norm_order: Order = field(default_factory=Order)
     last_sums: WeightedSums = field(default_factory=WeightedSums)
     _has_warned_of_mode: bool = False
 
@@ -81,7 +85,7 @@ class Stepper:
         signals.refuse_if_ignored()
         self.average.require_own_weights("train")
         self._warn_of_evaluation_mode()
-        with self.forward.streams.preserved():
+        with self.shares.threads(), self.forward.streams.preserved():
             self.shape_lazy_layers(given, self.forward)
             plans = communicator_of(self.world).gather(self._plan(given), "update")
             reports.require_agreement(plans)
@@ -126,6 +130,8 @@ class Stepper:
             return
         self.replicas.align("the first pass")
         for first in given.microbatches[:1]:
+            if self.shares.fixed and first.share:
+                break  # Only the first share runs on the same rank in every job.
             trial = dataclasses.replace(first, replica=0, ready=[])
             if first.positions is None:
                 trial.batch = copied(first.batch, self.world.backend)
@@ -134,6 +140,7 @@ class Stepper:
         self.replicas.share_shaped()
 
     def _plan(self, given: StepInput) -> Plan:
+        edits = self.replicas.edits()
         counts = {
             (each.order, each.share): each.counts or {WHOLE: each.size() or 1}
             for each in given.microbatches
@@ -144,28 +151,34 @@ class Stepper:
             # A rank with no batch may be past the schedule's end, finding out that all are done.
             rate=self.schedule.rate(self.progress.step + 1) if given.batches else None,
             options=self.optimizers.checksum(),
+            shares=(self.shares.fixed, self.shares.synchronize_batch_norm),
+            has_batch_norm=batch_norm.is_needed(self.engine, self.shares),
             batches=given.batches,
             signature=given.signature,
             counts=counts,
-            edits=self.replicas.edits(),
+            edits=edits,
         )
 
     def _run(self, given: StepInput, plans: list[Plan]) -> Step:
-        """A round has the shares of one batch."""
+        """In a round, each replica runs at most one share, and all are of one batch."""
+        own = {(each.order, each.share): each for each in given.microbatches}
         totals: dict[str, float] = {}
-        rounds: dict[int, list[Microbatch]] = {}
-        for (order, _), counts in sorted(item for plan in plans for item in plan.counts.items()):
+        rounds: dict[tuple[int, int], list[Microbatch]] = {}
+        for place, counts in sorted(item for plan in plans for item in plan.counts.items()):
             add_to(totals, counts)
-            rounds[order] = [each for each in given.microbatches if each.order == order]
-        is_whole, scale = self.world.replicas == len(rounds) == 1, self.progress.loss_scale or 1.0
+            members = rounds.setdefault((place[0], place[1] // self.world.replicas), [])
+            members += [own[place]] if place in own else []
+        is_whole, scale = self.shares.count == len(rounds) == 1, self.progress.loss_scale or 1.0
         passes = Passes(self.forward, self.buffers, None if is_whole else totals, scale)
-        self.engine.start_step(self.optimizers.stepped())
+        self.engine.start_step(self.optimizers.stepped(), self.shares.fixed is not None)
+        meet = any(plan.has_batch_norm for plan in plans)
         # With BatchNorm's collectives the sum must wait, since NCCL may deadlock if two overlap.
-        last = [] if self.sync_batch_norm or not rounds else rounds.popitem()[1]
-        for microbatches in rounds.values():
-            passes.begin(microbatches)
-            self.engine.run(Synchronized(passes) if self.sync_batch_norm else passes, None)
-        passes.begin(last)
+        (last_order, _), last = ((0, 0), []) if meet or not rounds else rounds.popitem()
+        for (order, _), microbatches in rounds.items():
+            passes.begin(microbatches, order == 0)
+            together = batch_norm.Synchronized(passes, self.batch_norm_order) if meet else passes
+            self.engine.run(together, None)
+        passes.begin(last, last_order == 0)
         steps: list[Step] = []
         self.engine.run(passes, lambda: steps.append(self._conclude(passes, plans)))
         return steps[0]
@@ -173,8 +186,8 @@ class Stepper:
     def _report(self, passes: Passes) -> tuple[Report, float]:
         """Return the gradient's norm too. All that they need from the device comes in one wait."""
         losses = sorted(passes.losses.items(), key=lambda item: item[0].order)
-        fed = {each.share: each.replica for each, _ in losses}
-        probes = {share: self.buffers.changes(replica) for share, replica in fed.items()}
+        fed = {each.share for each, _ in losses}
+        probes = {share: self.buffers.changes(share) for share in fed}
         values = [value for own, _ in probes.values() for value in own]
         values += [value for _, loss in losses for value in loss.values()]
         # On a GPU, this is where the sum over the ranks is waited for.
@@ -197,10 +210,16 @@ class Stepper:
         return report, next(fetched)[0]
 
     def _conclude(self, passes: Passes, plans: list[Plan]) -> Step:
-        if self.world.replicas == 1 and self.replicas.has_shaped():
+        if self.world.replicas == 1 and not self.shares.fixed and self.replicas.has_shaped():
             self.replicas.share_shaped()  # With no other replica to disagree, the step can stand.
         own, norm = self._report(passes)
         ranks: list[Report] = communicator_of(self.world).gather(own, UPDATE)
+        if self.shares.fixed and any(each.has_shaped for each in ranks):
+            raise TrainingError(
+                "A lazy layer that the first share did not reach has got its shape in training. "
+                "With shares=, its first weights would depend on the devices. Give it its size, "
+                "or call it once before making the Updater."
+            )
         shares = dict(sorted(item for each in ranks for item in each.sums.items()))
         sums, progress = WeightedSums.total(shares.values()), self.progress
         rate = next((plan.rate for plan in plans if plan.rate is not None), math.nan)

@@ -23,6 +23,7 @@ from xbackend._training.optimizers import Optimizers
 from xbackend._training.progress import Progress, first_loss_scale
 from xbackend._training.replicas import Replicas, world_for
 from xbackend._training.schedules import Schedule
+from xbackend._training.shares import Shares
 from xbackend._training.step import Step, Stepper
 from xbackend.errors import ArgumentError
 
@@ -52,10 +53,13 @@ class Updater(Generic[AnyModel]):
         counts: For a loss of several terms, `counts(batch)` gives the number that each is a mean
             over, by the term's name. It gets the collated share while that is still on the host.
         sync_batch_norm: Whether BatchNorm layers normalise over the whole batch, not each share.
+            By default they do, unless there is `shares`.
         buffers: How the replicas' buffers under a prefix of names combine after a step: as their
             weighted "mean", as a normalisation layer's do; as the "sum" of their changes; or not
             at all, as "local". It is an error if they leave any other buffer different.
         ema: The decay of a moving average of the weights, such as 0.999. See `averaged`.
+        shares: The number of shares that every batch is cut into, whatever the devices. Any model
+            then trains to the same bits on any number of them. By default each device has one.
 
     Attributes:
         model, optimizer, world: As they were given or chosen.
@@ -88,9 +92,10 @@ class Updater(Generic[AnyModel]):
         keep_on_host: Collection[Any] = (),
         max_nonfinite: int = 25,
         counts: Callable[[Any], Mapping[str, Any]] | None = None,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool | None = None,
         buffers: Mapping[str, Literal["mean", "sum", "local"]] | None = None,
         ema: float | None = None,
+        shares: int | None = None,
     ) -> None:
         name, bare = registry.open_model(model, "Updater")
         backend, optimizers = registry.lookup(name), Optimizers(name, bare, optimizer)
@@ -107,9 +112,9 @@ class Updater(Generic[AnyModel]):
             )
         limit = arguments.at_least(1, "max_nonfinite", max_nonfinite)
         scheduled, average = Schedule(name, optimizers, schedule), MovingAverage(ema, bare, world)
-        communicator = communicator_of(world)
+        dealt, communicator = Shares(world, shares, sync_batch_norm), communicator_of(world)
         engine = backend.engine(model, optimizers.natives, world.devices, precision, communicator)
-        buffer_policy = Buffers(engine, world, buffers)
+        buffer_policy = Buffers(engine, dealt, buffers)
         seed = communicator.gather(seeding.for_run(name), "Updater()")[0]
         dtypes = set(map(backend.models.dtype_of, backend.models.parameters(bare).values()))
         progress = Progress(seed, loss_scale=first_loss_scale(precision, dtypes))
@@ -117,7 +122,7 @@ class Updater(Generic[AnyModel]):
         self._stepper = Stepper(
             world=world,
             engine=engine,
-            forward=Forward(loss_fn, collate, counts, kept, engine, world, streams),
+            forward=Forward(loss_fn, collate, counts, kept, engine, dealt, streams),
             replicas=Replicas(engine, world, buffer_policy.local),
             buffers=buffer_policy,
             optimizers=optimizers,
@@ -126,7 +131,7 @@ class Updater(Generic[AnyModel]):
             progress=progress,
             clip_norm=clip_norm,
             max_nonfinite=limit if nonfinite == "skip" else 1,
-            sync_batch_norm=bool(sync_batch_norm) and world.replicas > 1,
+            shares=dealt,
         )
         self._stepper.replicas.sync("Updater()")
         signals.listen()
@@ -191,7 +196,9 @@ class Updater(Generic[AnyModel]):
         """
         if not batches and not sharded and not collated:
             raise ArgumentError("update got no batch. Pass one or more lists of examples.")
-        given = microbatches.split(batches, self.world, sharded=sharded, collated=collated)
+        given = microbatches.split(
+            batches, self._stepper.shares, sharded=sharded, collated=collated
+        )
         return self._stepper.take(given)[0]
 
     def run(
@@ -210,7 +217,7 @@ class Updater(Generic[AnyModel]):
             accum_grad: The batches in a step. The last step may have fewer.
             sharded: Whether each rank has batches of its own. All step until the last runs out.
             collated: Whether the batches are collated already, as a DataLoader's are. It implies
-                `sharded`, and each of a process's replicas takes `accum_grad` of them for a step.
+                `sharded`. Each is one share, so a step takes `accum_grad` of them for each share.
             workers: The number of processes that run `collate` ahead of the steps.
 
         Returns:
@@ -274,8 +281,8 @@ class Updater(Generic[AnyModel]):
             batches, used = cursor.batches(), cursor.used
             with contextlib.closing(self._run(batches[used:], loading)) as steps:
                 for step in steps:
-                    cursor.used += loading.accum_grad
-                    used += loading.accum_grad
+                    used += loading.batches_per_step(self._stepper.shares)
+                    cursor.used = used
                     yield step
                     if cursor.used != used or cursor.batches() is not batches:
                         break  # A load has moved the position.

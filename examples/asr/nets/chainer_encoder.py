@@ -23,8 +23,11 @@ class Block(chainer.Chain):
 
 
 class Encoder(chainer.Chain):
-    def __init__(self, bins: int, labels: int, channels: int, dilations: tuple[int, ...]) -> None:
+    def __init__(
+        self, bins: int, labels: int, channels: int, dilations: tuple[int, ...], dropout: float
+    ) -> None:
         super().__init__()
+        self.dropout = dropout
         with self.init_scope():
             self.subsample = links.Convolution1D(bins, channels, 5, stride=3, pad=2)
             self.blocks = chainer.ChainList(*(Block(channels, dilation) for dilation in dilations))
@@ -39,4 +42,4 @@ class Encoder(chainer.Chain):
         mask = xb.asarray(real[..., None], like=hidden, dtype=hidden.dtype)
         for block in self.blocks:
             hidden = block(hidden * mask)
-        return self.output(hidden, n_batch_axes=2), lengths
+        return self.output(functions.dropout(hidden, self.dropout), n_batch_axes=2), lengths

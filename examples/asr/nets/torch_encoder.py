@@ -17,10 +17,13 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    def __init__(self, bins: int, labels: int, channels: int, dilations: tuple[int, ...]) -> None:
+    def __init__(
+        self, bins: int, labels: int, channels: int, dilations: tuple[int, ...], dropout: float
+    ) -> None:
         super().__init__()
         self.subsample = nn.Conv1d(bins, channels, 5, stride=3, padding=2)
         self.blocks = nn.ModuleList(Block(channels, dilation) for dilation in dilations)
+        self.dropout = dropout
         self.output = nn.Linear(channels, labels)
 
     def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,4 +35,4 @@ class Encoder(nn.Module):
         mask = xb.asarray(real[..., None], like=hidden, dtype=hidden.dtype)
         for block in self.blocks:
             hidden = block(hidden * mask)
-        return self.output(hidden), lengths
+        return self.output(nn.functional.dropout(hidden, self.dropout, self.training)), lengths

@@ -1,14 +1,14 @@
 """The `Distributed` protocol for Chainer: ChainerMN's communicator, over MPI."""
 
-import warnings
 from typing import Any
 
 import chainer
 import numpy as np
 
 from xbackend._backends.chainer_backend.arrays import native_device
-from xbackend._core import mpi
+from xbackend._core import cupy_arrays, mpi
 from xbackend._core.devices import Device
+from xbackend._core.host import host_array
 from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.distributed import Job
 from xbackend.errors import TrainingError
@@ -21,17 +21,9 @@ def bind(device: Device) -> None:
         native_device(device).use()
 
 
-def limit_threads(count: int) -> None:
-    try:
-        from threadpoolctl import threadpool_limits
-    except ImportError:
-        warnings.warn(
-            "NumPy has loaded its BLAS, so each rank may use every core. Run `pip install "
-            f"threadpoolctl`, or set OMP_NUM_THREADS={count} before the job starts.",
-            stacklevel=1,
-        )
-    else:
-        threadpool_limits(count)
+def set_threads(count: int) -> int:
+    """Chainer has no threads besides those of NumPy's BLAS."""
+    return count
 
 
 def other_accelerator() -> None:
@@ -75,6 +67,17 @@ class MpiTransport:
         with chainer.using_config("dtype", array.dtype):  # NCCL sends in this dtype.
             self._communicator.multi_node_mean_grad(carrier)
         return carrier.packed.grad * self._communicator.size
+
+    def all_to_all(self, vector: Array) -> Array:
+        """This goes through the host, since ChainerMN's needs an MPI that is built for CUDA."""
+        sent = np.pad(host_array(vector), (0, -len(vector) % self._mpi.size))
+        rows = np.empty_like(sent)
+        self._mpi.Alltoall(sent, rows)
+        return cupy_arrays.convert(rows.reshape(self._mpi.size, -1), cupy_arrays.device_of(vector))
+
+    def share_rows(self, rows: Array) -> None:
+        gathered = self.all_gather(host_array(rows[self._mpi.rank]))
+        rows[...] = cupy_arrays.convert(gathered, cupy_arrays.device_of(rows))
 
     def all_gather(self, row: HostArray) -> HostArray:
         rows = np.empty((self._mpi.size, *row.shape), row.dtype)

@@ -1,7 +1,6 @@
 """The `Engine` protocol for Chainer: all of a process's replicas."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from xbackend._core.devices import Device
 from xbackend._core.protocols import Array
 from xbackend._core.protocols.distributed import Communicator
 from xbackend._core.protocols.training import UPDATE, Round
+from xbackend._distributed.total import Total
 from xbackend.errors import ArgumentError
 
 
@@ -81,19 +81,22 @@ class ChainerEngine:
         values = ((name, getattr(*slot)) for name, slot in self._slots[replica].items())
         return {name: multi_tensor.detach(value) for name, value in values if is_buffer(value)}
 
-    def write_buffers(self, replica: int, values: Mapping[str, Any]) -> None:
+    def write_buffers(
+        self, replica: int, values: Mapping[str, Any], borrowed: Collection[str] = ()
+    ) -> None:
         device = self._devices[replica]
         with chainer.using_device(device):
             for name, value in values.items():
                 link, attribute = self._slots[replica][name]
                 buffer = multi_tensor.detach(getattr(link, attribute))
-                if multi_tensor.fits(buffer, value):
+                if name not in borrowed and multi_tensor.fits(buffer, value):
                     chainer.backend.copyto(buffer, value)
                 else:
                     setattr(link, attribute, sent(value, device))
 
-    def start_step(self, stepped: Collection[int]) -> None:
-        self._stepped = stepped
+    def start_step(self, stepped: Collection[int], in_order: bool = False) -> None:
+        self._stepped, self._in_order, self._used = stepped, in_order, set[int]()
+        self._total = Total(self._communicator, UPDATE, in_order=in_order)
         self._totals: dict[int, Array] = {}  # These are by the `id` of the model's parameter.
         self._clear(0)
 
@@ -143,29 +146,36 @@ class ChainerEngine:
                     key = id(original)
                     totals[key] = totals[key] + gradient if key in totals else gradient
         self._clear(replica)
+        if self._in_order:
+            self._hand_in()
 
-    def _sum_over_ranks(self) -> None:
+    def _hand_in(self) -> None:
         """The gradient becomes one vector, stepped parameters first, to take few kernels."""
-        totals, self._totals, self._gradient = self._totals, {}, None
-        self._used, is_alone = set(totals), self._communicator.size == 1
-        # This takes in a lazy parameter that a pass has shaped.
-        reached = (x for x in self.parameters.values() if id(x) in totals and x.array is not None)
-        packed = (
-            itertools.filterfalse(models.is_frozen, reached) if is_alone else self.trained.values()
-        )
+        totals, self._totals = self._totals, {}
+        self._used.update(totals)
+        packed = list(self.trained.values())
+        if self._communicator.size == 1 and not self._in_order:
+            # This takes in a lazy parameter that a pass has shaped.
+            reached = (x for x in self.parameters.values() if id(x) in totals)
+            packed = [x for x in reached if x.array is not None and not models.is_frozen(x)]
         self._packed = sorted(packed, key=lambda each: id(each) not in self._stepped)
-        self._stepped_size = sum(each.size for each in self._packed if id(each) in self._stepped)
-        if not self._packed:
+        if not packed:
             return
         xp = self._devices[0].xp
-        dtype = np.result_type(np.float32, *{each.dtype for each in self._packed})
+        dtype = np.result_type(np.float32, *{each.dtype for each in packed})
         with chainer.using_device(self._devices[0]), np.errstate(all="ignore"):
-            pieces = [
-                totals[id(each)].ravel() if id(each) in totals else xp.zeros(each.size, dtype)
+            pieces = (
+                totals.pop(id(each)).ravel() if id(each) in totals else xp.zeros(each.size, dtype)
                 for each in self._packed
-            ]
-            flat = xp.concatenate(pieces).astype(dtype, copy=False)
-            self._gradient = self._communicator.sum(flat, UPDATE)
+            )
+            self._total.add(xp.concatenate([*pieces]).astype(dtype, copy=False))
+
+    def _sum_over_ranks(self) -> None:
+        if not self._in_order:
+            self._hand_in()
+        self._stepped_size = sum(each.size for each in self._packed if id(each) in self._stepped)
+        with chainer.using_device(self._devices[0]), np.errstate(all="ignore"):
+            self._gradient = self._total.result() if self._packed else None
 
     def norm(self) -> Any:
         if self._gradient is None:
@@ -196,7 +206,8 @@ class ChainerEngine:
                     parameter.grad = piece.reshape(parameter.shape)
 
     def abandon(self) -> None:
-        self._gradient, self._totals = None, {}
+        self.start_step(())
+        self._gradient = None
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

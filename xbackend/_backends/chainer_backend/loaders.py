@@ -11,9 +11,5 @@ def upload(array: Array, device: Device) -> Array:
     return arrays.convert(array, device)
 
 
-def start_worker() -> None:
-    """Chainer keeps no threads of its own."""
-
-
 def watch(follow: Follow) -> None:
     """Chainer's iterators index a dataset, and take no sampler."""

@@ -30,6 +30,11 @@ def detach(value: Any) -> Any:
     return value.array if isinstance(value, chainer.Variable) else value
 
 
+def without_graph(value: Any) -> Any:
+    has_graph = isinstance(value, chainer.Variable) and value.creator_node is not None
+    return chainer.Variable(value.array) if has_graph else value
+
+
 def clone(value: Any) -> Any:
     return value.copy() if is_array(value) else value
 

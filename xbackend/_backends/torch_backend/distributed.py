@@ -38,8 +38,10 @@ def bind(device: Device) -> None:
         torch.cuda.set_device(device.index)
 
 
-def limit_threads(count: int) -> None:
-    torch.set_num_threads(count)
+def set_threads(count: int) -> int:
+    if (before := torch.get_num_threads()) != count:  # Setting it also empties oneDNN's cache.
+        torch.set_num_threads(count)
+    return before
 
 
 def other_accelerator() -> str | None:
@@ -253,8 +255,18 @@ class TorchTransport:
         return bool(_GLOO_ERROR.search(str(error)))
 
     def all_gather(self, row: HostArray) -> HostArray:
-        rows = np.empty((self._job.size, *row.shape), row.dtype)
-        dist.all_gather(list(torch.from_numpy(rows)), torch.from_numpy(row), group=self._host_group)
+        """Plain messages take half the time of gloo's own, which passes through a worker thread."""
+        rows, own, group = (
+            np.empty((self._job.size, *row.shape), row.dtype),
+            self._job.rank,
+            self._host_group,
+        )
+        rows[own] = row
+        tensors, others = torch.from_numpy(rows), [x for x in range(len(rows)) if x != own]
+        requests = [group.recv([tensors[rank]], rank, 0) for rank in others]
+        requests += [group.send([tensors[own]], rank, 0) for rank in others]
+        for each in requests:
+            each.wait()
         return rows
 
     def broadcast(self, array: HostArray, root: int) -> None:
@@ -263,6 +275,25 @@ class TorchTransport:
     def sum(self, array: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(array, group=_watched_group)
         return array
+
+    def all_to_all(self, vector: torch.Tensor) -> torch.Tensor:
+        if missing := -len(vector) % self._job.size:
+            vector = torch.cat([vector, vector.new_zeros(missing)])
+        rows = torch.empty_like(vector)
+        # As bytes, every dtype can travel.
+        dist.all_to_all_single(
+            rows.view(torch.uint8), vector.view(torch.uint8), group=_watched_group
+        )
+        return rows.view(self._job.size, len(rows) // self._job.size)
+
+    def share_rows(self, rows: torch.Tensor) -> None:
+        """gloo's all-gather would go through a copy of the whole array."""
+        sends = [
+            dist.broadcast(row, rank, group=_watched_group, async_op=True)
+            for rank, row in enumerate(rows.view(torch.uint8))
+        ]
+        for each in sends:
+            each.wait()
 
     def post(self, notice: bytes) -> None:
         self._board.set(self._keys[self._job.rank], notice)

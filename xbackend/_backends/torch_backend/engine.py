@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from xbackend._backends.torch_backend import arrays, models, multi_tensor
 from xbackend._backends.torch_backend.reducer import Reducer
+from xbackend._backends.torch_backend.share_sum import ShareSum
 from xbackend._core.devices import Device
 from xbackend._core.protocols.distributed import Communicator
 from xbackend._core.protocols.training import Round
@@ -65,7 +66,7 @@ class _GradientHooks:
         self.used: set[int] = set()  # A custom Function may reach a parameter with no gradient.
         self.only_if: torch.Tensor | None = None
 
-    def __call__(self, index: int, gradients: tuple[Any]) -> tuple[torch.Tensor] | None:
+    def note(self, index: int, gradients: tuple[Any]) -> tuple[torch.Tensor] | None:
         self.reached.add(index)
         if (gradient := gradients[0]) is None:
             return None
@@ -103,25 +104,27 @@ class TorchEngine:
         self._device_type, self._precision = device.type, precision
         self._communicator = communicator
         self._reducer: Reducer | None = None
+        self._sum: ShareSum | None = None
         self._hooks, self._handles, self._nodes = _GradientHooks(), list[Any](), list[Any]()
         self._is_evaluating = False
         self.refresh()
 
     def refresh(self) -> None:
         """A tied parameter or a shared layer is listed under its first name."""
-        first: dict[int, tuple[str, Any]] = {}
-        parameters: dict[int, tuple[str, nn.Parameter]] = {}
-        self._slots: dict[str, tuple[Any, str]] = {}
+        layers, parameters, slots, seen = {}, {}, {}, set[int]()
         for prefix, layer in models.walk(self.replicas[0]):
-            if first.setdefault(id(layer), (prefix, layer))[0] != prefix:
+            if id(layer) in seen:
                 continue
+            seen.add(id(layer))
+            layers[prefix] = layer
             for name, each in layer._parameters.items():
-                if each is not None:
-                    parameters.setdefault(id(each), (prefix + name, each))
+                if each is not None and id(each) not in seen:
+                    seen.add(id(each))
+                    parameters[prefix + name] = each
             for name, each in layer._buffers.items():
                 if _is_ordinary(each):
-                    self._slots[prefix + name] = layer._buffers, name
-        self.layers, self.parameters = [dict(first.values())], dict(parameters.values())
+                    slots[prefix + name] = layer._buffers, name
+        self.layers, self.parameters, self._slots = [layers], parameters, slots
         self.trained = {
             name: each
             for name, each in self.parameters.items()
@@ -135,10 +138,12 @@ class TorchEngine:
         """A buffer may be None. One that the forward pass has deleted is left out."""
         return {name: held[key] for name, (held, key) in self._slots.items() if key in held}
 
-    def write_buffers(self, replica: int, values: Mapping[str, Any]) -> None:
+    def write_buffers(
+        self, replica: int, values: Mapping[str, Any], borrowed: Collection[str] = ()
+    ) -> None:
         live, in_place = self.buffers(replica), []
         for name, value in values.items():
-            if multi_tensor.can_overwrite(live.get(name), value):
+            if name not in borrowed and multi_tensor.can_overwrite(live.get(name), value):
                 in_place.append((live[name], value))
             else:
                 held, key = self._slots[name]
@@ -148,13 +153,17 @@ class TorchEngine:
     def needs_reducer(self) -> bool:
         return self._communicator.size > 1
 
-    def start_step(self, stepped: Collection[int]) -> None:
+    def start_step(self, stepped: Collection[int], in_order: bool = False) -> None:
         self._stepped = stepped
         for parameter in self.parameters.values():
             parameter.grad = None
-        if [id(each.variable) for each in self._nodes] != list(map(id, self.trained.values())):
+        hooked = [id(each.variable) for each in self._nodes]
+        if in_order or hooked != list(map(id, self.trained.values())):
             self.abandon()
-        if self._reducer is None and self.trained and self.needs_reducer():
+        self._sum = None
+        if in_order:
+            self._sum = ShareSum(self.layers[0].values(), self.trained, self._communicator)
+        elif self._reducer is None and self.trained and self.needs_reducer():
             self._reducer = Reducer(self.layers[0].values(), self.trained, self._communicator)
             self._add_hooks()
         self._hooks.used.clear()
@@ -164,7 +173,7 @@ class TorchEngine:
         with torch.enable_grad():
             self._nodes = [get_gradient_edge(each).node for each in self.trained.values()]
         self._handles = [
-            node.register_prehook(functools.partial(self._hooks, index))
+            node.register_prehook(functools.partial(self._hooks.note, index))
             for index, node in enumerate(self._nodes)
         ]
 
@@ -180,6 +189,10 @@ class TorchEngine:
             if conclude is not None:
                 trained = enumerate(self.trained.values())
                 reducer.finish([each for at, each in trained if at not in self._hooks.reached])
+        if self._sum is not None:
+            self._sum.collect()
+            if conclude is not None:
+                self._sum.finish()
         if conclude is not None:
             conclude()
 
@@ -219,7 +232,7 @@ class TorchEngine:
 
     def norm(self) -> torch.Tensor:
         parts: list[torch.Tensor] = []
-        for each in _gradients(x for x in self.trained.values() if id(x) in self._stepped):
+        for each in _gradients([x for x in self.trained.values() if id(x) in self._stepped]):
             each = each.coalesce().values() if each.is_sparse else each
             each = each.float() if each.itemsize < 4 else each  # Half precision would overflow.
             parts += (
@@ -228,9 +241,13 @@ class TorchEngine:
         return nn.utils.get_total_norm(parts, foreach=True).double() * self._divisor()
 
     def unused(self) -> int:
-        if self._reducer is not None:  # DDP has given each a gradient.
-            return sum(1 << at for at in range(len(self.trained)) if at not in self._hooks.used)
-        return sum(1 << at for at, each in enumerate(self.trained.values()) if each.grad is None)
+        trained = enumerate(self.trained.values())
+        # A sum over the ranks gives every parameter a gradient.
+        if self._reducer is not None:
+            return sum(1 << at for at, _ in trained if at not in self._hooks.used)
+        if self._sum is not None:
+            return sum(1 << at for at, each in trained if id(each) not in self._sum.used)
+        return sum(1 << at for at, each in trained if each.grad is None)
 
     def finish_gradients(self, unused: int, factor: float, clip: float) -> None:
         groups: dict[tuple[bool, torch.dtype], list[torch.Tensor]] = {}
@@ -250,7 +267,7 @@ class TorchEngine:
         """DDP cannot start a step while one is unfinished, so the next step makes a new one."""
         for handle in self._handles:
             handle.remove()
-        self._reducer, self._handles, self._nodes = None, [], []
+        self._reducer, self._sum, self._handles, self._nodes = None, None, [], []
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -25,11 +25,6 @@ def upload(array: torch.Tensor, device: Device) -> torch.Tensor:
     return array.pin_memory().to(arrays.native_device(device), non_blocking=True)
 
 
-def start_worker() -> None:
-    """OpenMP's threads do not survive a fork, and a parallel operation would wait for them."""
-    torch.set_num_threads(1)
-
-
 class _Followed:
     """A DataLoader's iterator that tells of each delivery, and of its end."""
 

@@ -28,6 +28,10 @@ def detach(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
+def without_graph(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) and value.grad_fn else value
+
+
 def clone(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
@@ -153,12 +157,15 @@ def checksums(values: Sequence[Any]) -> list[Any]:
     return list(map(_checksum, values))
 
 
+def _stamp(value: torch.Tensor | None) -> int:
+    try:
+        return 0 if value is None else value.data_ptr() + (value._version << 64)
+    except RuntimeError:  # An inference tensor counts no writes, and a sparse one has no address.
+        return id(value)
+
+
 def stamps(values: Sequence[Any]) -> list[Any]:
-    """An inference tensor counts no writes, but can be written only in inference mode."""
-    return [
-        0 if each is None else hash((each.data_ptr(), each.is_inference() or each._version))
-        for each in values
-    ]
+    return list(map(_stamp, values))
 
 
 def start_averages(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:

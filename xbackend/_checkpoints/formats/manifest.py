@@ -38,6 +38,8 @@ _UPDATER = {
     "other_optimizers?": [_OPTIMIZER],
     "scheduler": (_SCHEDULER, NoneType),
     "adjusted_options?": [str],
+    "shares?": (int, NoneType),
+    "batch_norm_order?": {str: [str]},
     "ema?": ({"weights": {str: Stored}, "mass?": float}, NoneType),
 }
 _CHECKPOINT = {

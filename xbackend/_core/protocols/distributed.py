@@ -55,6 +55,15 @@ class Transport(Board, Protocol):
     def sum(self, array: Array) -> Array:
         """Of the backend's own array, on this rank's device. It may write to `array`."""
 
+    def all_to_all(self, vector: Array) -> Array:
+        """A row from each rank, with this rank's slice of its vector.
+
+        The slices are of one length, for which the vector is padded with zeros.
+        """
+
+    def share_rows(self, rows: Array) -> None:
+        """Write the row of each rank's number to the other ranks, in place."""
+
     def is_connection_error(self, error: RuntimeError) -> bool:
         """Whether it comes from the link to another rank, and not from this rank's own work."""
 
@@ -71,7 +80,8 @@ class Distributed(Protocol):
     def bind(self, device: Device) -> None:
         """Make `device` this process's current one."""
 
-    def limit_threads(self, count: int) -> None: ...
+    def set_threads(self, count: int) -> int:
+        """Limit the framework's own threads, and return the former limit."""
 
     def other_accelerator(self) -> str | None:
         """The name of a device that the framework sees and xbackend cannot use, such as "mps"."""
@@ -103,6 +113,12 @@ class Communicator(Protocol):
 
     def sum(self, array: Array, label: str) -> Array:
         """As `Transport.sum`."""
+
+    def all_to_all(self, vector: Array, label: str) -> Array:
+        """As `Transport.all_to_all`."""
+
+    def share_rows(self, rows: Array, label: str) -> None:
+        """As `Transport.share_rows`."""
 
     def waiting(self, label: str, *, final: bool = True) -> AbstractContextManager[None]:
         """Watch a collective that the framework makes by itself.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array, Model
@@ -64,11 +64,16 @@ class Engine(Protocol):
     def buffers(self, replica: int) -> dict[str, Any]:
         """The live buffers, saved or not, less those that wait for their first input."""
 
-    def write_buffers(self, replica: int, values: Mapping[str, Any]) -> None:
-        """Copy in place where the shape allows it, and otherwise replace the buffer by a copy."""
+    def write_buffers(
+        self, replica: int, values: Mapping[str, Any], borrowed: Collection[str] = ()
+    ) -> None:
+        """Copy in place. A buffer that is `borrowed`, or does not fit, is replaced by a copy."""
 
-    def start_step(self, stepped: Collection[int]) -> None:
-        """Clear the gradients. `stepped` has the `id` of each parameter that an optimizer steps."""
+    def start_step(self, stepped: Collection[int], in_order: bool = False) -> None:
+        """Clear the gradients. `stepped` has the `id` of each parameter that an optimizer steps.
+
+        With `in_order`, the passes' gradients are added by round, and within one by replica.
+        """
 
     def run(self, passes: Round, conclude: Callable[[], None] | None) -> None:
         """Run forward and backward on every replica.
@@ -118,6 +123,9 @@ class MultiTensor(Protocol):
 
     def detach(self, value: Any) -> Any: ...
 
+    def without_graph(self, value: Any) -> Any:
+        """The same kind of value, cut from its graph. One that has none is returned as it is."""
+
     def clone(self, value: Any) -> Any:
         """A copy of an input array. Anything else is returned as it is."""
 
@@ -139,7 +147,7 @@ class MultiTensor(Protocol):
         """For `fetch`: a number for each value, which depends on all its bits and their order."""
 
     def stamps(self, values: Sequence[Any]) -> list[Any]:
-        """For `fetch`: a number for each value, which changes when the program writes to it."""
+        """A number for each value, perhaps on the device, which changes when it is written to."""
 
     def start_averages(self, parameters: Sequence[Array]) -> list[Array]:
         """Copies of their values, in float32 at least."""
@@ -151,37 +159,77 @@ class MultiTensor(Protocol):
         """Write the values into the parameters, in place."""
 
 
+class Moments(NamedTuple):
+    """A BatchNorm layer's statistics over the replicas that reached it, and their meeting."""
+
+    mean: Array
+    variance: Array  # It is the biased one.
+    count: int  # type: ignore[assignment]
+    meeting: int
+
+
 class BatchStatistics(Protocol):
     """What a synchronised BatchNorm layer asks of the other replicas. Arrays are flat."""
 
-    def moments(
-        self, layer: str, mean: Array, variance: Array, count: int, momentum: float | None
-    ) -> tuple[Array, Array, int]:
-        """The whole batch's mean, biased variance and count, from those of this share.
+    roots: list[Array]  # From these scalars, backward reaches each call, with no gradient.
+    lacks_a_graph: bool  # A call has recorded none, as inside a reentrant checkpoint.
 
-        Unless `momentum` is None, this also updates the layer's running statistics.
+    def moments(
+        self,
+        layer: str,
+        own: Array,
+        count: int,
+        running: tuple[Array, Array] | None,
+        momentum: float,
+        is_repeat: bool,
+    ) -> Moments:
+        """`own` has this share's means and then its variances. `running` is updated.
+
+        `is_repeat` says that a checkpoint is running the layer again.
         """
 
-    def gradient_sums(self, layer: str, sums: Array) -> Array:
-        """Their total over the whole batch."""
+    def total(
+        self, layer: str, meeting: int, sums: Array, has_gradient: bool = True
+    ) -> tuple[Array, int]:
+        """Add up over the members of an earlier meeting, and give the number of this one too.
+
+        The total is None if no member has a gradient.
+        """
 
 
 class BatchNorm(Protocol):
-    """`<backend>/batch_norm.py`. Layers go by their paths."""
+    """`<backend>/batch_norm.py`."""
 
     def is_normalization(self, layer: Model) -> bool:
         """Whether it is one of the framework's layers that keep running statistics."""
 
-    def synchronized(
-        self, model: Model, statistics: BatchStatistics
-    ) -> AbstractContextManager[list[Array]]:
-        """Make the layers use `statistics` on this thread. The list collects their outputs."""
+    def is_active(self, layer: Model) -> bool:
+        """Whether it is a kind of BatchNorm that now takes the statistics of its batch."""
 
-    def running_statistics(self, model: Model, layer: str) -> tuple[Array, Array] | None:
+    def why_unreachable(self, layer: Model) -> str | None:
+        """For an active layer that cannot be synchronised, what follows its path in the error."""
+
+    def synchronizes_itself(self, layer: Model) -> bool: ...
+
+    def synchronized(
+        self, layer: Model, path: str, statistics: BatchStatistics
+    ) -> Callable[..., Any]:
+        """The layer's `forward`, made to use `statistics`."""
+
+    def explain(self, error: Exception) -> str | None:
+        """The cause and a fix, if the framework has refused such a `forward`."""
+
+    def reaching(self, terms: Sequence[Any]) -> list[Array]:
+        """Roots from which backward runs through the terms' graphs, with no gradient."""
+
+    def running_statistics(self, layer: Model) -> tuple[Array, Array] | None:
         """The live mean and variance, if the layer has them."""
 
-    def count_batch(self, model: Model, layer: str) -> None:
-        """Count a batch that this replica had no share of."""
+    def update(self, running: Sequence[Array], values: Sequence[Array], momentum: float) -> None:
+        """Move each running statistic towards its value."""
+
+    def count_batch(self, layer: Model) -> None:
+        """Count a batch in which this replica did not reach the layer."""
 
     def thread_settings(self) -> Callable[[], None]:
         """Return what gives a new thread the framework's settings of this one."""
@@ -247,9 +295,6 @@ class Loaders(Protocol):
 
     def upload(self, array: Array, device: Device) -> Array:
         """One of the backend's input arrays on `device`, without waiting for the device."""
-
-    def start_worker(self) -> None:
-        """Make the framework safe to use in a process that was forked to collate."""
 
     def watch(self, follow: Follow) -> None:
         """Have each loop over a loader that reads ahead begin inside `follow(sampler)`.

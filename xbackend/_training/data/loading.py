@@ -15,6 +15,7 @@ from xbackend._training.data.microbatches import StepInput
 from xbackend._training.data.workers import Workers
 from xbackend._training.forward import Forward
 from xbackend._training.losses import SkipBatch
+from xbackend._training.shares import Shares
 from xbackend.errors import ArgumentError
 
 _MICROBATCHES_PER_WORKER = 2
@@ -43,16 +44,19 @@ class Loading:
                 "collated=True, and give the Updater a collate= function."
             )
 
+    def batches_per_step(self, shares: Shares) -> int:
+        are_shares = self.collated or (self.sharded and shares.fixed)
+        return self.accum_grad * (shares.per_process() if are_shares else 1)
+
     def inputs(
         self, batches: Iterable[Any], forward: Forward, purpose: int
     ) -> Generator[StepInput, None, None]:
         """`purpose` tells the random numbers of training from those of evaluation."""
-        world = forward.world
         source = iter(batches) if self.collated else microbatches.uncollated(batches)
-        size = self.accum_grad * (len(world.devices) if self.collated else 1)
+        size = self.batches_per_step(forward.shares)
         groups = iter(lambda: list(itertools.islice(source, size)), [])
         inputs = (
-            microbatches.split(group, world, sharded=self.sharded, collated=self.collated)
+            microbatches.split(group, forward.shares, sharded=self.sharded, collated=self.collated)
             for group in groups
         )
         if not self.workers:

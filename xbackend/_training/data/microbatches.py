@@ -1,4 +1,4 @@
-"""Splitting a step's batches into microbatches: one replica's share of one batch."""
+"""Splitting a step's batches into microbatches: one share of one batch."""
 
 import itertools
 import zlib
@@ -8,8 +8,8 @@ from pathlib import PurePath
 from typing import Any
 
 from xbackend._core import nested, registry
-from xbackend._distributed.world import World
 from xbackend._training.data.batches import Selection, is_indexed
+from xbackend._training.shares import Shares
 from xbackend.errors import UnsupportedTypeError
 
 Collate = Callable[[list[Any]], Any]
@@ -106,21 +106,23 @@ def cut(size: int, shares: int) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(starts)))
 
 
-def split(batches: Sequence[Any], world: World, *, sharded: bool, collated: bool) -> StepInput:
-    """Collated batches cannot be cut, so the replicas of this process take them in turn."""
-    local, microbatches = len(world.devices), []
-    first = world.rank * local
-    for order, batch in enumerate(batches):
-        if collated:
-            order, replica = divmod(order, local)
-            microbatches.append(Microbatch(replica, first + replica, order, batch, None))
-            continue
-        if not is_indexed(batch):
+def split(batches: Sequence[Any], shares: Shares, *, sharded: bool, collated: bool) -> StepInput:
+    world, microbatches = shares.world, []
+    for index, batch in enumerate(batches):
+        if not (collated or is_indexed(batch)):
             raise _not_a_batch(f"a {type(batch).__qualname__}")
-        runs = cut(len(batch), local) if sharded else cut(len(batch), world.replicas)[first:]
-        for replica, positions in enumerate(runs[:local]):
-            if positions:
-                microbatches.append(Microbatch(replica, first + replica, order, batch, positions))
+        runs: Iterable[tuple[int, range | None]]
+        if collated or (sharded and shares.fixed):
+            # The batch is a share. The ranks' loaders have dealt them round-robin.
+            order, own = divmod(index, shares.per_process())
+            runs = [(own * world.size + world.rank, None if collated else range(len(batch)))]
+        elif sharded:
+            order, runs = index, enumerate(cut(len(batch), len(world.devices)), shares.of(0)[0])
+        else:
+            order, runs = index, enumerate(cut(len(batch), shares.count))
+        for share, positions in runs:
+            if (replica := shares.replica_of(share)) is not None and positions != range(0):
+                microbatches.append(Microbatch(replica, share, order, batch, positions))
     is_shared = world.size > 1 and not (sharded or collated)
     signature = tuple(map(_signature, batches)) if is_shared else None
     return StepInput(microbatches, len(batches), signature)

@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from xbackend._core import registry, seeding
+from xbackend._distributed import threads
 from xbackend._training.data.batches import Selection
 from xbackend._training.data.microbatches import Collate, Microbatch
 from xbackend.errors import TrainingError, UnsupportedTypeError
@@ -108,8 +109,9 @@ def _start(backend: str, collate: Collate | None, corpus: Sequence[Any] | None) 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_the_rank, daemon=True).start()
+    # OpenMP's threads do not survive a fork, and a parallel operation would wait for them.
     for name in {backend, *registry.imported_backends()}:
-        registry.lookup(name).loaders.start_worker()
+        threads.limit(1, name)
 
 
 def _exit_with_the_rank() -> None:

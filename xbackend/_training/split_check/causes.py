@@ -47,7 +47,6 @@ class Finding:
     layer: str | None  # None stands for the code that runs outside every layer's call.
     site: Site | None = None  # Where it first shows. None is after the last layer.
     others: list[str] = field(default_factory=list)  # More layers with the same cause.
-    in_statistics: bool = False  # The padded frames count in the statistics of a BatchNorm.
 
 
 class Diagnosis:
@@ -62,7 +61,6 @@ class Diagnosis:
         self.has_idle_draws = False
         self.noise = 0.0  # How far rounding alone moves the gradient.
         self.telling_trial = 0  # Its random draws give another loss than those of trial 0.
-        self.remainder: float | None = None  # The difference with the blamed layers quiet.
 
     @property
     def findings(self) -> list[Finding]:
@@ -216,17 +214,6 @@ class Diagnosis:
         if padded and self._is_visible(padded):
             self._blame("padding", padded)
 
-    def _find_padding_in_statistics(self, whole: Outcome, split: Outcome) -> None:
-        """Synchronising a BatchNorm is not enough if the shares give it fewer padded frames."""
-        is_batch_norm = self._bench.backend.probing.is_batch_norm
-        found, known = self._findings.get("batch statistics"), self._findings.get("padding")
-        if not found or not found.site or not is_batch_norm(self._layers.get(found.layer or "")):
-            return
-        sizes = [sum(x.trace.sizes[found.site] for x in each.passes) for each in (whole, split)]
-        is_first = not known or self._position(found.site) < self._position(known.site)
-        if sizes[0] != sizes[1] and is_first:
-            self._findings["padding"] = Finding("padding", found.layer, found.site, [], True)
-
     def _mismatch(self, *shares: Share) -> tuple[Outcome, Outcome] | None:
         ordered = [sorted(each) for each in shares]
         whole = self._bench.step([sorted(itertools.chain(*ordered))], keeps_values=True)
@@ -275,8 +262,7 @@ class Diagnosis:
         with self._attempt():
             self._eliminate("batch statistics", self._statistics_event)
         whole, split = bench.step([bench.whole]), bench.step(self._shares)
-        remainder = whole.distance(split)
-        if remainder > self.limits.gradient:
+        if whole.distance(split) > self.limits.gradient:
             with self._attempt():
                 self._find_padding()
             if not self.obstacle:
@@ -286,6 +272,3 @@ class Diagnosis:
         if not (is_explained or self.obstacle or self.failure) and self._disagree(whole, split):
             # Every layer agrees, which leaves the way that the loss combines the examples.
             self._findings["the loss's weights"] = Finding("the loss's weights", None)
-        self._find_padding_in_statistics(whole, split)
-        if bench.quiet and not self.obstacle:
-            self.remainder = remainder

@@ -11,6 +11,7 @@ from xbackend._training.data.batches import is_indexed
 from xbackend._training.data.microbatches import Collate
 from xbackend._training.forward import Forward, as_keys
 from xbackend._training.progress import Progress
+from xbackend._training.shares import Shares
 from xbackend._training.split_check.bench import Bench, Outcome, norm
 from xbackend._training.split_check.causes import Diagnosis, Limits
 from xbackend._training.split_check.report import SplitCheck, conclude
@@ -77,7 +78,9 @@ def check_split(
     try:
         engine = backend.engine(bare, (), world.devices, "float32", communicator_of(world))
         streams = Streams(Progress(seeding.chosen_seed() or 0), name, world.devices)
-        forward = Forward(loss_fn, collate, counts, as_keys(keep_on_host), engine, world, streams)
+        forward = Forward(
+            loss_fn, collate, counts, as_keys(keep_on_host), engine, Shares(world), streams
+        )
         with streams.preserved():
             return _check(Bench(forward, examples, snapshot), min(parts, len(examples)))
     finally:

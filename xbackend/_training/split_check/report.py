@@ -8,7 +8,28 @@ from xbackend._training.split_check.bench import Bench, Share
 from xbackend._training.split_check.causes import MANY_TRIALS, MOST_ROUNDING, Diagnosis, Finding
 
 _WIDTH = 88
-_SAME_LENGTH = "pad every share to one fixed length in collate"
+_SHARES = "Pass shares=N to the Updater, which then splits alike on any devices."
+_EXPLANATIONS = {
+    "random draws": (
+        "Each share draws its own random numbers, and this result depends on them.",
+        _SHARES,
+    ),
+    "batch statistics": (
+        "What an example gives there depends on the other examples of its share.",
+        _SHARES,
+    ),
+    "padding": (
+        "The result depends on how far an example is padded, and a share is padded less than the "
+        "whole batch.",
+        f"{_SHARES} Or mask the padded frames there.",
+    ),
+    "the loss's weights": (
+        "The loss is not a mean over the count by which its share is weighed.",
+        "For a mean over tokens or frames, return Loss(value, weight=their number). For terms "
+        "with different counts, return Loss({name: mean, ...}) and pass counts=. Turn a sum "
+        "into a mean. No weight helps a loss that compares the examples with one another.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -65,45 +86,12 @@ def _place(finding: Finding, bench: Bench) -> str:
 
 def _explanation(finding: Finding, bench: Bench) -> tuple[str, str]:
     """What happens, and the fix."""
+    what, fix = _EXPLANATIONS[finding.cause]
     probing = bench.backend.probing
-    if finding.cause == "random draws":
-        return (
-            "Each device draws its own random numbers, and this result depends on them.",
-            "Training needs none, since it gets the same kind of noise. To compare "
-            "runs exactly, switch off dropout, layer drop and augmentation.",
-        )
-    if finding.cause == "batch statistics":
-        what = "What an example gives there depends on the other examples on its device."
-        if finding.layer is not None and probing.is_batch_norm(
-            probing.layers(bench.model)[finding.layer]
-        ):
-            return what, "Pass sync_batch_norm=True to the Updater, or use LayerNorm there."
-        return what, (
-            "Take the statistics of each example by itself, or fix them beforehand. "
-            "sync_batch_norm reaches only BatchNorm layers."
-        )
-    if finding.cause == "the loss's weights":
-        return (
-            "The loss is not a mean over the count by which its share is weighed.",
-            "For a mean over tokens or frames, return Loss(value, weight=their number). For terms "
-            "with different counts, return Loss({name: mean, ...}) and pass counts=. Turn a sum "
-            "into a mean. No weight helps a loss that compares the examples with one another.",
-        )
-    shorter = "and a share is padded less than the whole batch."
-    if finding.in_statistics:
-        return (
-            f"Padded frames count in its statistics, synchronised or not, {shorter}",
-            f"Give it only the real frames, or {_SAME_LENGTH}.",
-        )
-    if finding.site is None:
-        return (
-            f"Padded positions count in the loss or in its denominator, {shorter}",
-            "Take the mean over the real positions, and return Loss(value, weight=their number).",
-        )
-    return (
-        f"What an example gives there depends on how far it is padded, {shorter}",
-        f"Mask the padded frames there, or {_SAME_LENGTH}.",
-    )
+    layer = None if finding.layer is None else probing.layers(bench.model)[finding.layer]
+    if finding.cause == "batch statistics" and probing.is_batch_norm(layer):
+        fix += " Without it the Updater synchronises BatchNorm, in which padded frames still count."
+    return what, fix
 
 
 def _fill(text: str, first: str = "", rest: str = "") -> str:
@@ -122,17 +110,6 @@ def _paragraph(number: int, finding: Finding, bench: Bench) -> str:
 
 def _notes(diagnosis: Diagnosis, bench: Bench, is_ok: bool) -> list[str]:
     notes = []
-    if diagnosis.remainder is not None:
-        kinds = {
-            type(layer).__name__: None
-            for path, layer in bench.backend.probing.layers(bench.model).items()
-            if path in bench.quiet
-        }
-        is_gone = diagnosis.remainder <= diagnosis.limits.gradient
-        notes.append(
-            f"With each {', '.join(kinds)} in evaluation mode, the gradients "
-            f"{'agree to' if is_gone else 'still differ by'} {_amount(diagnosis.remainder)}."
-        )
     if obstacle := diagnosis.obstacle:
         notes.append(
             f"The {obstacle.cause} in {_place(obstacle, bench)} may hide further causes. Take "
