@@ -19,7 +19,7 @@ demo:
 	$(if $(EXTRA),,$(error BACKEND is "$(BACKEND)". Use pytorch or chainer))
 	test -x $(DEMO)/bin/pip || $(PYTHON) -m venv $(DEMO)
 	$(PINNED) $(DEMO)/bin/pip install --quiet ".[$(EXTRA),examples]"
-	$(DEMO)/bin/python examples/asr/train.py --backend $(BACKEND) $(ARGS)
+	$(DEMO)/bin/python examples/asr/train.py --backend $(BACKEND) --out exp/demo --overwrite $(ARGS)
 
 test: .venv-tox/bin/tox
 	TOX_PARALLEL_NO_SPINNER=1 .venv-tox/bin/tox run-parallel --parallel 2 $(if $(ENVS),-e $(ENVS))

@@ -95,7 +95,7 @@ ATTRIBUTES = {
     "Word": "text start end confidence",
     "Comparison": "ok layer quantity error skipped",
     "Device": "type index",
-    "Evaluation": "loss weight stats terms",
+    "Evaluation": "loss weight stats terms stop_requested",
     "Finding": "check status message fix",
     "LoadReport": "loaded missing unexpected extra differences",
     "SplitCheck": "ok difference layer cause",

@@ -93,8 +93,10 @@ def main(
     last_epoch = min(args.epochs, args.stop_after or args.epochs)
     total = last_epoch * len(batches)
     with tqdm(desc=title, total=total, initial=updater.step, disable=not world.is_main) as bar:
-        while batches.epoch < last_epoch:
-            for step in updater.run(batches, workers=args.workers):
+        while len(run["history"]) < last_epoch:
+            # A run that was stopped while it was scored has finished that epoch's steps.
+            is_trained = batches.epoch > len(run["history"])
+            for step in () if is_trained else updater.run(batches, workers=args.workers):
                 bar.update()
                 if not step.skipped:
                     run["loss"] += step.loss * step.weight
@@ -103,6 +105,9 @@ def main(
                     save()
                     return None
             scored = updater.evaluate(test_batches, collate=plain)
+            if scored.stop_requested:
+                save()
+                return None
             wer = 100 * scored.stats["wer"]
             record = {
                 "epoch": batches.epoch,
@@ -116,10 +121,18 @@ def main(
             bar.set_postfix(epoch=batches.epoch, loss=record["train_loss"], wer=f"{wer:.1f}%")
             if world.is_main:
                 results.write_log(args.out / "log.jsonl", run["history"])
-    wer = 100 * updater.evaluate(test_batches, collate=plain).stats["wer"]
-    texts = xb.predict(
-        model, partial(transcribe, alphabet), test_batches, collate=plain, keep_on_host=ON_HOST
-    )
+    try:
+        texts = xb.predict(
+            model, partial(transcribe, alphabet), test_batches, collate=plain, keep_on_host=ON_HOST
+        )
+    except xb.errors.TrainingError:
+        if updater.evaluate([]).stop_requested:
+            return None
+        raise
+    scored = updater.evaluate(test_batches, collate=plain)
+    if scored.stop_requested:
+        return None
+    wer = 100 * scored.stats["wer"]
     if world.is_main:
         hypotheses = {each.name: text for each, text in zip(test, texts, strict=True)}
         results.write_hypotheses(args.out / "hyp.txt", hypotheses)
@@ -155,6 +168,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FILE",
         help=f"go on from FILE (default: OUT/{CHECKPOINT}), on any backend and devices",
     )
+    add("--overwrite", action="store_true", help="start afresh where OUT has a checkpoint")
     args = parser.parse_args()
     if (args.train is None) != (args.test is None):
         parser.error("pass both --train and --test, or neither for synthetic data")
@@ -162,6 +176,8 @@ def parse_arguments() -> argparse.Namespace:
         args.resume = args.out / CHECKPOINT
     if args.resume and not Path(args.resume).is_file():
         parser.error(f"there is no checkpoint {args.resume}; leave out --resume to start afresh")
+    if (args.out / CHECKPOINT).exists() and not (args.resume or args.overwrite):
+        parser.error(f"{args.out} has a checkpoint; pass --resume, --overwrite or another --out")
     return args
 
 

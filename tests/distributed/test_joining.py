@@ -1,5 +1,6 @@
 """Jobs that torchrun, mpiexec or srun has started."""
 
+import os
 import sys
 
 import numpy as np
@@ -174,14 +175,22 @@ def test_a_step_over_unequal_nodes():
         {},
         {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"},
         slurm_step(0, SLURM_STEP_ID="4294967290"),
-        slurm_step(0, SLURM_PTY_PORT="40000"),
         slurm_step(0, SLURM_STEP_NUM_TASKS="1"),
         {"RANK": "0", "WORLD_SIZE": "1"},
     ],
-    ids=["nothing", "sbatch", "salloc", "srun --pty", "one task", "one rank"],
+    ids=["nothing", "sbatch", "salloc", "one task", "one rank"],
 )
 def test_what_is_no_job_of_several(variables):
     assert find_job(variables) is None
+
+
+@pytest.mark.parametrize("has_terminal", [False, True])
+def test_a_step_that_is_typed_in_an_interactive_shell_is_a_job(monkeypatch, has_terminal):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: has_terminal)
+    inherited = {"SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": str(os.getpid())}
+    assert find_job(slurm_step(0, **inherited)) == find_job(slurm_step(0)) is not None
+    below_a_shell = find_job(slurm_step(0, **inherited | {"SLURM_TASK_PID": "1"}))
+    assert (below_a_shell is None) == has_terminal
 
 
 def test_the_innermost_launcher_counts():

@@ -47,6 +47,9 @@ def test_it_learns_the_synthetic_corpus_on_two_devices_across_a_sigterm(backend,
     assert first.returncode == 0
     assert len(history(tmp_path)) < 14
 
+    again = subprocess.run(command(*arguments), capture_output=True, text=True)
+    assert again.returncode == 2 and "--resume, --overwrite" in again.stderr
+
     printed = train(*arguments, "--resume")
     records = history(tmp_path)
     assert [(each["epoch"], each["step"]) for each in records] == [

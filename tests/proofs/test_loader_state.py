@@ -63,3 +63,33 @@ def test_every_rank_goes_on_with_its_own_batches(pair, tmp_path, make, option):
         assert resumed == rest
     seen = itertools.chain.from_iterable(first + resumed for first, _, resumed in results)
     assert len({str(example).partition("_dup")[0] for batch in seen for example in batch}) == 24
+
+
+class Identities:
+    def __getitem__(self, cuts):
+        return [cut.id for cut in cuts]
+
+
+def train_on_lhotse(world, path, steps):
+    import torch
+
+    def loss_fn(model, ids):
+        seen.extend(each for each in ids if "_dup" not in each)
+        return xb.Loss(model(torch.ones(1, 3)).mean(), weight=len(ids))
+
+    seen, model = [], linear("pytorch")
+    updater = xb.Updater(model, xb.make_optimizer(model, "sgd", lr=0.1), loss_fn)
+    sampler = lhotse_sampler(world, "DynamicBucketingSampler")
+    loader = torch.utils.data.DataLoader(Identities(), None, sampler=sampler, num_workers=2)
+    if path.exists():
+        xb.load(path, updater, state={"sampler": sampler})
+    list(itertools.islice(updater.run(loader, collated=True), steps))
+    xb.save(path, updater, state={"sampler": sampler})
+    return seen
+
+
+def test_lhotse_behind_workers_trains_each_cut_once_and_goes_on_elsewhere(open_job, tmp_path):
+    one, two = (open_job("pytorch", size) for size in (1, 2))
+    parts = [own for steps in (2, 1, 99) for own in two(train_on_lhotse, tmp_path / "a", steps)]
+    assert all(parts) and sum(map(len, parts)) == len(set().union(*parts)) == 24
+    assert len(set(*one(train_on_lhotse, tmp_path / "a", 99))) == 24

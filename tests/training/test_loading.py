@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -189,7 +190,16 @@ def test_draws_in_workers_are_fresh_and_repeat_for_any_count_and_after_a_resume(
         toys.assert_same(resumed_state, state)
 
 
+class BadAudio(Exception):
+    def __init__(self, path, reason):
+        super().__init__(f"{path}: {reason}")
+
+
 def troubled_collate(ids):
+    if ids == ["raises its own"]:
+        raise BadAudio("a.wav", "no header")
+    if ids == ["raises with a lock"]:
+        raise KeyError("a.wav", threading.Lock())
     if ids == ["dies"]:
         os.kill(os.getpid(), signal.SIGKILL)
     if ids == ["raises"]:
@@ -204,6 +214,8 @@ def troubled_collate(ids):
     [
         ("dies", xb.XBackendError, "worker that runs collate has died"),
         ("raises", OSError, "unread"),
+        ("raises its own", BadAudio, "^a.wav: no header$"),
+        ("raises with a lock", xb.XBackendError, "collate raised KeyError.*a.wav"),
     ],
 )
 def test_trouble_in_a_worker_is_an_error_that_uses_up_no_batch(backend, trouble, error, words):

@@ -10,7 +10,6 @@ from builders import toys
 
 import xbackend as xb
 from xbackend._core import seeding
-from xbackend._training.data.batches import cursor_of
 
 DATA = toys.examples(12)
 SINGLES = toys.examples(12, dtype="float32")
@@ -274,18 +273,6 @@ def test_all_gather_takes_objects_of_any_size(job):
         assert small == [{"rank": each} for each in everyone]
         assert sums == [100_000 * each * each for each in everyone]
         assert facts == (job.size, job.replicas, rank == 0, "cpu")
-
-
-def run_sharded_batches(world):
-    batches = xb.Batches(DATA[: 3 + 2 * world.rank], batch_size=1, shuffle=True, seed=world.rank)
-    updater = toys.updater(world)
-    positions = [cursor_of(batches).state_dict() for _ in updater.run(batches, sharded=True)]
-    return positions, batches.epoch
-
-
-def test_sharded_batches_keep_one_position_for_all_ranks(ranks):
-    first, second = ranks(run_sharded_batches)
-    assert first == second == ([{"epoch": 0, "used": used} for used in range(1, 6)], 1)
 
 
 def lazy_lstm(world):

@@ -7,24 +7,22 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from xbackend._checkpoints import capture, resuming, user_state
+from xbackend._checkpoints import capture, positions, resuming, user_state
 from xbackend._checkpoints.contents import Checkpoint
 from xbackend._checkpoints.formats.opening import FilePath, as_path, open_checkpoint
 from xbackend._checkpoints.saving import communicator_for, open_subject
 from xbackend._checkpoints.transaction import Transaction
 from xbackend._checkpoints.weights_plan import WeightsPlan
-from xbackend._core.protocols.distributed import Communicator
 from xbackend._core.state import Stateful
 from xbackend._distributed.communicator import SingleProcess
 from xbackend._params.names import listing
 from xbackend._params.staging import LoadReport
-from xbackend._training.data.batches import Batches, cursor_of
+from xbackend._training.data.batches import Batches
+from xbackend._training.data.cursor import cursor_of
 from xbackend._training.updater import stepper_of
 from xbackend.errors import ArgumentError, SettingsWarning, StateError
 
 _DIFFERENCES_SHOWN = 12
-
-_Part = tuple[str, Stateful, Any]  # what errors call an object, the object, and its saved state
 
 
 def load(
@@ -48,7 +46,8 @@ def load(
         model_or_updater: A model of either backend, or an `Updater` to resume.
         batches: A `Batches` to move to the file's position.
         state: Objects to restore, under the names that `save` got. If any rank fails, all do,
-            and none changes. A state that differed among the ranks needs as many ranks again.
+            and none changes. A state that differed among the ranks needs as many ranks again, and
+            so does a place in the middle of an epoch of a rank's own data.
         strict: Whether a missing or unexpected name is an error.
         only: Prefixes of the model's names, to which the load is limited.
         rename: Maps the file's prefixes to the model's. The longest wins, and "" is the root. A
@@ -85,7 +84,8 @@ def restore(
 ) -> LoadReport:
     """`load`. In a Trainer's snapshot, the optimizer's options differ as a matter of course."""
     # Without `state`, a rank may load by itself.
-    communicator = communicator_for(model_or_updater) if state else SingleProcess()
+    everyone = communicator_for(model_or_updater)
+    communicator = everyone if state else SingleProcess()
     with contextlib.ExitStack() as files:
         with user_state.on_all_ranks(communicator, "load"):
             source, owners = as_path(path, "load"), user_state.checked(state, "load")
@@ -100,22 +100,27 @@ def restore(
                 weights = WeightsPlan(
                     saved, backend, model, strict=strict, only=only, rename=rename
                 )
-            extra, differences = capture.live_tree(saved.extra), list(weights.differences)
+                states = user_state.StatePlan(saved, owners, everyone)
+                position = (
+                    None if batches is None else positions.for_batches(saved.batches, everyone)
+                )
+            extra = capture.live_tree(saved.extra)
+            differences = [*weights.differences, *states.differences]
         # The weights are too large to keep for a rollback, so they change last, when nothing else
         # can fail. Only the optimizer of a lazily shaped model has to wait for them.
         resume, shapes_layers = None, weights.shapes_layers
         with Transaction(source) as transaction, user_state.on_all_ranks(communicator, "load"):
             report = weights.load_layers(transaction)  # This shows what the load hooks rename.
             if updater is not None:
-                resume = resuming.ResumePlan(saved.updater, weights, stepper_of(updater))
+                resume = resuming.ResumePlan(saved.updater, weights, stepper_of(updater), owners)
                 differences += [*(() if is_snapshot else resume.overridden), *resume.differences]
                 differences += _left_behind(saved, batches, owners)
-            parts = list(_further_parts(saved, batches, owners, communicator))
             # The warning comes inside the transaction, since a filter may turn it into an error.
             if differences:
                 _warn_of("The snapshot" if is_snapshot else source, differences)
-            for what, owner, its_state in parts:
-                transaction.load(what, owner, its_state, in_place=True)
+            states.load(transaction)
+            if batches is not None:
+                transaction.load("the position", cursor_of(batches), position)
             if resume is not None:
                 resume.load_progress(transaction)
             if resume is not None and not shapes_layers:
@@ -124,23 +129,12 @@ def restore(
         if resume is not None and shapes_layers:
             with Transaction(source) as transaction, user_state.on_all_ranks(communicator, "load"):
                 resume.load_optimizer(transaction)
+        states.finish()
+        if batches is not None:
+            positions.note_batches_loaded(cursor_of(batches), saved.batches or {}, everyone.size)
+        if resume is not None:
+            resume.load_buffers()
     return dataclasses.replace(report, extra=extra, differences=differences)
-
-
-def _further_parts(
-    saved: Checkpoint,
-    batches: Batches | None,
-    owners: Mapping[str, Stateful],
-    communicator: Communicator,
-) -> Iterator[_Part]:
-    for name, owner in owners.items():
-        yield f"state[{name!r}]", owner, user_state.for_rank(saved, name, communicator)
-    if batches is not None:
-        if saved.batches is None:
-            raise StateError(
-                "It holds no position in the batches. Save with batches=..., or load without."
-            )
-        yield "the position", cursor_of(batches), saved.batches
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """An Updater's state in a checkpoint, and its translation for the Updater that resumes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -248,7 +248,7 @@ def _check_scheduler(
     return list(_scheduler_differences("scheduler", live, saved))
 
 
-def state_of(stepper: Stepper) -> dict[str, Any]:
+def state_of(stepper: Stepper, streams: list[Any]) -> dict[str, Any]:
     stepper.average.require_own_weights("save an Updater")
     first, *others = (each.state_dict(whole=True) for each in stepper.optimizers.states)
     return capture.stored_tree(
@@ -258,6 +258,7 @@ def state_of(stepper: Stepper) -> dict[str, Any]:
             "other_optimizers": others,
             **stepper.schedule.state_dict(),
             "ema": stepper.average.state_dict(),
+            "local_buffers": streams,
             **stepper.shares.state_dict(),
             **stepper.batch_norm_order.state_dict(),
         }
@@ -292,7 +293,11 @@ class ResumePlan:
     """
 
     def __init__(
-        self, saved: dict[str, Any] | None, weights: WeightsPlan, stepper: Stepper
+        self,
+        saved: dict[str, Any] | None,
+        weights: WeightsPlan,
+        stepper: Stepper,
+        owners: Mapping[str, Any],
     ) -> None:
         if saved is None:
             raise StateError(f"It holds no state of an Updater to resume from. {_WEIGHTS_ALONE}")
@@ -302,7 +307,13 @@ class ResumePlan:
         moved = set(saved.get("adjusted_options", ()))
         if schedule.function is not None or "lr" in moved:
             moved |= {"lr", "alpha"}
-        if schedule.scheduler is not None:  # The cyclic schedulers move the momentum too.
+        held = (
+            id(each)
+            for owner in owners.values()
+            for each in getattr(owner, "__dict__", {}).values()
+        )
+        # An object that holds an optimizer schedules it, and a cyclic one moves the momentum too.
+        if schedule.scheduler is not None or {*held} & set(map(id, stepper.optimizers.natives)):
             moved |= {"lr", "alpha", "momentum", "betas"}
         theirs, ours = [saved["optimizer"], *saved.get("other_optimizers", ())], stepper.optimizers
         if len(theirs) != len(ours.states):
@@ -329,6 +340,17 @@ class ResumePlan:
             self.differences.append(
                 f"shares: the file has {stored}, and this Updater's {given} is used"
             )
+        self._streams = capture.live_tree(saved.get("local_buffers", []))
+        count = given or stored or stepper.world.replicas
+        if len(self._streams) not in (0, count):
+            self.differences.append(
+                f"local buffers: the file has them for {len(self._streams)} share(s), so all "
+                f"{count} start from the first one's"
+            )
+
+    def load_buffers(self) -> None:
+        """After the weights."""
+        self._stepper.buffers.load_streams(self._streams)
 
     def load_progress(self, transaction: Transaction) -> None:
         transaction.load("the shares", self._stepper.shares, self._saved)

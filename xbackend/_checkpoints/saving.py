@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from xbackend._checkpoints import capture, resuming, user_state
+from xbackend._checkpoints import capture, positions, resuming, user_state
 from xbackend._checkpoints.contents import Checkpoint
 from xbackend._checkpoints.formats import own_format
 from xbackend._checkpoints.formats.opening import FilePath, as_path
@@ -13,8 +13,9 @@ from xbackend._core.protocols.distributed import Communicator
 from xbackend._core.state import Stateful
 from xbackend._distributed.communicator import SingleProcess
 from xbackend._distributed.world import communicator_of, current_world
-from xbackend._training.data.batches import Batches, cursor_of
-from xbackend._training.updater import Updater, stepper_of
+from xbackend._training.data.batches import Batches
+from xbackend._training.data.cursor import cursor_of
+from xbackend._training.updater import Updater, loops_of, stepper_of
 from xbackend.errors import UnsupportedTypeError
 
 
@@ -54,7 +55,7 @@ def save(
         path: The file to write. Missing folders are made.
         model_or_updater: A model of either backend, or an `Updater`, which adds its optimizer,
             scheduler and progress.
-        batches: A `Batches` whose position is saved too.
+        batches: A `Batches` whose position is saved too. If each rank has its own, all are.
         extra: What `load` gives back as `.extra`: None, numbers, strings, bytes and arrays, in
             lists, tuples, sets and dicts. Rank 0's is kept.
         state: Objects with `state_dict` and `load_state_dict`, by name, such as a data loader.
@@ -71,27 +72,31 @@ def save(
         {'wer': 3.1}
     """
     communicator = communicator_for(model_or_updater)
-    saved = user_state.gather(state, communicator) if state else {}
+    updater = model_or_updater if isinstance(model_or_updater, Updater) else None
+    loops = loops_of(updater) if updater else None
+    saved = user_state.gather(state, communicator, loops) if state else {}
+    streams = stepper_of(updater).buffers.streams() if updater else []
     with user_state.on_all_ranks(communicator if state else SingleProcess(), "save"):
         target = as_path(path, "save")
         open_subject(model_or_updater, batches, "save")
         if communicator.rank == 0:
-            write(target, model_or_updater, batches, extra, saved)
+            write(target, model_or_updater, batches, streams, extra, saved)
 
 
 def write(
     path: Path,
     model_or_updater: Any,
     batches: Batches | None,
-    extra: Any,
+    streams: list[Any],
+    extra: Any = None,
     state: dict[str, Any] | None = None,
 ) -> None:
     """`save`, on whichever rank calls it."""
     updater, backend, model = open_subject(model_or_updater, batches, "save")
     checkpoint = Checkpoint(
         capture.weights_to_save(backend, model),
-        updater=None if updater is None else resuming.state_of(stepper_of(updater)),
-        batches=None if batches is None else cursor_of(batches).state_dict(),
+        updater=None if updater is None else resuming.state_of(stepper_of(updater), streams),
+        batches=None if batches is None else positions.of_batches(cursor_of(batches)),
         extra=capture.stored_tree(extra),
         state=state or {},
         step=None if updater is None else updater.step,

@@ -3,14 +3,14 @@
 import collections
 import contextlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.distributed import Job, Transport
-from xbackend._distributed.watchdog import Watchdog, describe_disorder
+from xbackend._distributed.watchdog import COLLECTING, Watchdog, describe_disorder
 from xbackend.errors import TrainingError, UnsupportedTypeError, XBackendError
 
 _HEADER = 8
@@ -24,6 +24,16 @@ class PeerError(TrainingError):
 
 class SingleProcess:
     rank, size = 0, 1
+
+    def __init__(self) -> None:
+        self._offers: list[Callable[[], Any]] = []
+
+    def offer(self, provide: Callable[[], Any]) -> int:
+        self._offers.append(provide)
+        return len(self._offers) - 1
+
+    def collect(self, key: int) -> list[Any]:
+        return [self._offers[key]()]
 
     def gather(self, obj: Any, label: str) -> list[Any]:
         return [obj]
@@ -50,6 +60,7 @@ class MultiProcess:
     def __init__(self, transport: Transport, watchdog: Watchdog, job: Job) -> None:
         self.rank, self.size = job.rank, job.size
         self._transport, self._watchdog = transport, watchdog
+        self._offers: list[Callable[[], Any]] = []
         self._recent = collections.deque([0, 0], maxlen=8)  # These are the longest payloads.
 
     @contextlib.contextmanager
@@ -74,7 +85,7 @@ class MultiProcess:
         rows = self._transport.all_gather(row)
         return [int.from_bytes(each[:_HEADER].tobytes(), "little") for each in rows], rows
 
-    def gather(self, obj: Any, label: str) -> list[Any]:
+    def _exchange(self, obj: Any, label: str) -> list[tuple[str, Any]]:
         """It takes one collective, and a second only when an object outgrows the buffer."""
         try:
             payload = pickle.dumps((label, obj))
@@ -90,13 +101,26 @@ class MultiProcess:
             self._recent.append(longest := max(lengths))
             if longest > capacity:
                 lengths, rows = self._gather_bytes(payload, longest)
-        received = [
+        return [
             pickle.loads(row[_HEADER : _HEADER + length].data)
             for row, length in zip(rows, lengths, strict=True)
         ]
+
+    def gather(self, obj: Any, label: str) -> list[Any]:
+        while (received := self._exchange(obj, label))[0][0] == COLLECTING:
+            answers = self._exchange(self._offers[received[0][1]](), COLLECTING)
+            if label == COLLECTING:
+                return [each for _, each in answers]
         if any(theirs != label for theirs, _ in received):
             raise TrainingError(describe_disorder(dict(enumerate(at for at, _ in received))))
         return [each for _, each in received]
+
+    def offer(self, provide: Callable[[], Any]) -> int:
+        self._offers.append(provide)
+        return len(self._offers) - 1
+
+    def collect(self, key: int) -> list[Any]:
+        return self.gather(key, COLLECTING)
 
     def broadcast(self, array: HostArray, root: int, label: str) -> None:
         with self.waiting(label):

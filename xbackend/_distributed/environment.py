@@ -74,11 +74,20 @@ def _tasks_on_node(tasks_per_node: str, node: int) -> int:
     return counts[node]
 
 
+def _is_typed_in_a_shell(variables: Variables) -> bool:
+    """The shell of `srun --pty` is a task of an ordinary step, whose other tasks never join.
+
+    The tasks of an srun that is typed there inherit its variables, but not its terminal.
+    """
+    is_below_the_task = variables.get("SLURM_TASK_PID", str(os.getpid())) != str(os.getpid())
+    return "SLURM_PTY_PORT" in variables and is_below_the_task and os.isatty(0)
+
+
 def _slurm_step(variables: Variables) -> Job | None:
     """A batch script has $SLURM_NTASKS too, but only the tasks of a step are ranks."""
     step_names = ("SLURM_STEP_ID", "SLURM_STEPID")
     numbered = any(variables.get(name, "").isdecimal() for name in step_names)
-    if not (numbered or "SLURM_STEP_NUM_TASKS" in variables) or "SLURM_PTY_PORT" in variables:
+    if not (numbered or "SLURM_STEP_NUM_TASKS" in variables) or _is_typed_in_a_shell(variables):
         return None
     step = _number(variables, *step_names) if numbered else 0
     size = _number(variables, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")

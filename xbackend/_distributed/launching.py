@@ -7,7 +7,15 @@ from typing import Any, TypeVar
 from xbackend._core import arguments, registry
 from xbackend._core.devices import Device
 from xbackend._core.protocols.distributed import Job
-from xbackend._distributed import assignment, environment, preflight, running, threads, worker
+from xbackend._distributed import (
+    assignment,
+    environment,
+    preflight,
+    running,
+    signals,
+    threads,
+    worker,
+)
 from xbackend._distributed.supervisor import supervise
 from xbackend._distributed.world import World, current_world
 from xbackend.errors import TrainingError, UnsupportedTypeError
@@ -33,7 +41,8 @@ def _run_in_this_process(task: running.Task, job: Job | None, devices: list[Devi
     try:
         if job:
             return running.run_rank(task, job, devices[0])
-        return running.call(task, World(task.backend, tuple(devices)))
+        with signals.accepting(task.grace):
+            return running.call(task, World(task.backend, tuple(devices)))
     except Exception as error:
         raise TrainingError(running.describe_failure(job.rank if job else 0, error)) from None
 

@@ -38,7 +38,7 @@ def describe_failure(rank: int, error: BaseException) -> str:
 
 
 def call(task: Task, world: World) -> Any:
-    with entered(world), signals.accepting(task.grace):
+    with entered(world):
         return task.fn(world, *task.args)
 
 
@@ -64,14 +64,16 @@ def run_rank(task: Task, job: Job, device: Device, supervisor: Supervisor | None
     try:
         with communicator.waiting(CONNECTING):
             transport.start()
-        try:
-            result = call(task, world)
-        except SystemExit as request:
-            if request.code:
-                raise
-            result = None
-        shared = result if world.is_main and not supervisor else None
-        results = communicator.gather(shared, FINISHING)
+        # A rank that has finished must outlast a signal, since the others may still be saving.
+        with signals.accepting(task.grace, is_last=supervisor is not None):
+            try:
+                result = call(task, world)
+            except SystemExit as request:
+                if request.code:
+                    raise
+                result = None
+            shared = result if world.is_main and not supervisor else None
+            results = communicator.gather(shared, FINISHING)
     except BaseException as error:
         is_news = not supervisor and not isinstance(error, PeerError)
         watchdog.stop(describe_failure(job.rank, error) if is_news else None)

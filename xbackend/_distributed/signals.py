@@ -1,6 +1,7 @@
 """SIGTERM as a request to stop, with a limit on how long it can be ignored."""
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from xbackend._distributed import exiting
 from xbackend.errors import TrainingError
@@ -55,6 +57,7 @@ class _StopRequest:
     def __init__(self, grace: float) -> None:
         self.has_listener = callable(signal.getsignal(signal.SIGTERM))
         self.made = False
+        self.workers_flag: Any = None
         self.announced_at: float | None = None
         self.deadline = threading.Timer(grace, self._expire, (grace,))
         self.deadline.daemon = True
@@ -62,8 +65,8 @@ class _StopRequest:
     def make(self) -> None:
         if not self.has_listener:
             _die_of(signal.SIGTERM)
-        if not self.made:
-            self.made = True
+        was_made, self.made = self.made, True
+        if not was_made:
             self.deadline.start()
 
     @staticmethod
@@ -83,12 +86,15 @@ _request: _StopRequest | None = None
 
 
 @contextlib.contextmanager
-def accepting(grace: float) -> Iterator[None]:
+def accepting(grace: float, *, is_last: bool = False) -> Iterator[None]:
+    """`is_last` says that the process will exit after this, and so may ignore the signal."""
     global _request
     _request = request = _StopRequest(grace)
     try:
         with handling(signal.SIGTERM, request.make):
             yield
+            if is_last:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
     finally:
         request.deadline.cancel()
         _request = None
@@ -100,7 +106,21 @@ def listen() -> None:
         _request.has_listener = True
 
 
+def are_accepted() -> bool:
+    """Whether SIGTERM is now a request, and not the end of the process."""
+    return _request is not None and _request.has_listener
+
+
+def workers_flag() -> Any:
+    """Shared memory, whose value a worker sets if it gets the signal."""
+    if _request and _request.workers_flag is None:
+        _request.workers_flag = multiprocessing.get_context("spawn").RawValue(ctypes.c_bool)
+    return _request and _request.workers_flag
+
+
 def requested() -> bool:
+    if _request and _request.workers_flag is not None and _request.workers_flag.value:
+        _request.make()
     return _request is not None and _request.made
 
 

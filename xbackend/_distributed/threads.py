@@ -7,8 +7,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from threadpoolctl import ThreadpoolController
-
 from xbackend._core import registry
 from xbackend._native.extension import requested_threads, usable_cores
 
@@ -34,6 +32,8 @@ def variables(count: int) -> dict[str, str]:
 @functools.lru_cache(maxsize=1)
 def _blas(modules: int) -> Any:
     """Finding the libraries takes milliseconds, and only an import brings a new one."""
+    from threadpoolctl import ThreadpoolController
+
     return ThreadpoolController().select(user_api="blas")
 
 

@@ -19,6 +19,7 @@ from xbackend._distributed.exiting import attempt
 
 CONNECTING = "the start of the job"
 FINISHING = "the end of its function"
+COLLECTING = "save, which needs each rank's local buffers"  # Any other gather answers this one.
 
 # All in seconds.
 _TICK = 0.25
@@ -170,7 +171,7 @@ class Watchdog:
             for rank, notice in enumerate(notices)
             if notice.get("number") == wait.number
         }
-        if len(set(arrived.values())) > 1:
+        if len(set(arrived.values()) - {COLLECTING}) > 1:
             return describe_disorder(arrived)
         deadline = wait.since + self._limit(wait) + _TIME_TO_POST
         silence = self._clock - max(read_at, wait.since)

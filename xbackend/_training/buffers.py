@@ -2,11 +2,14 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
+import numpy as np
+
 from xbackend._core import arguments, registry
-from xbackend._core.protocols import Array
+from xbackend._core.host import to_numpy
+from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.training import Engine
 from xbackend._distributed.total import Total
 from xbackend._distributed.world import World, communicator_of
@@ -75,6 +78,8 @@ class Buffers:
         self._given = _checked_rules({} if rules is None else rules, known)
         self._rules: dict[str, Rule | None] = {}
         self.local = {name for name in known if self._rule(name) == "local"}
+        self._streams = sorted(self.local)  # A checkpoint holds each share's values of these.
+        self._offer = communicator_of(self._world).offer(self._own_streams) if self.local else None
         self._watched: list[str] = []  # These have no rule, and the last step wrote to them.
         self._checksums: dict[str, Any] = {}
         self._saved: dict[int, Snapshot] = {}  # This has each share's start in this step.
@@ -120,10 +125,13 @@ class Buffers:
         local = [name for name in live if name in self.local]
         return dict(zip(local, self._multi_tensor.checksums([live[k] for k in local]), strict=True))
 
+    def _unedited(self) -> set[str]:
+        """The program can reach only the first share, so its reset of a stream stands for all."""
+        return self.local - {*rewritten(self._world, self._checksums, self._local_checksums())}
+
     def save(self) -> None:
         """Before the passes: give the first share's buffers to the others, and copy them."""
-        # The program can reach only the first share, to reset the state of a stream for one.
-        kept = self.local - {*rewritten(self._world, self._checksums, self._local_checksums())}
+        kept = self._unedited()
         for share, values in self._parked.items():
             self._parked[share] = {name: each for name, each in values.items() if name in kept}
         self._arrays[0] = self._engine.buffers(0)
@@ -195,6 +203,41 @@ class Buffers:
             ):
                 self.hand_over(replica, share)
                 self.restore(replica)
+
+    def _own_streams(self) -> dict[int, dict[str, HostArray]]:
+        found, kept = {}, self._unedited()
+        for replica in range(len(self._world.devices)):
+            for share in (each for each in self._shares.of(replica) if each < self._shares.count):
+                own = self._engine.buffers(replica) | self._parked.get(share, {})
+                values = self._engine.buffers(0) | {k: x for k, x in own.items() if k in kept}
+                present = (name for name in self._streams if values.get(name) is not None)
+                found[share] = {name: np.array(to_numpy(values[name])) for name in present}
+        return found
+
+    def streams(self) -> list[dict[str, HostArray]]:
+        """Between steps: each share's buffers whose rule is "local". See `Communicator.collect`."""
+        ranks = () if self._offer is None else communicator_of(self._world).collect(self._offer)
+        return [values for _, values in sorted(item for each in ranks for item in each.items())]
+
+    def load_streams(self, streams: Sequence[Mapping[str, HostArray]]) -> None:
+        """Unless there is one for each share, all begin from the model's present values."""
+        if not self._streams:
+            return
+        self._engine.refresh()
+        models, convert = self._backend.models, self._backend.arrays.convert
+        live, kept = self._engine.buffers(0), self._unedited() | set(self._streams)
+        first = self._copies({name: live[name] for name in self._streams if name in live})
+        for replica, device in enumerate(self._world.devices):
+            for share in self._shares.of(replica):
+                saved = streams[share] if share < len(streams) == self._shares.count else {}
+                values = dict(first)
+                for name in first.keys() & saved.keys():
+                    dtype = None if first[name] is None else models.dtype_of(first[name])
+                    values[name] = convert(saved[name], device, dtype)
+                self._parked[share] = self._parked.get(share, {}) | values
+            self._write(replica, self._parked.pop(self._shares.of(replica)[0]))
+        self._checksums = {k: each for k, each in self._local_checksums().items() if k in kept}
+        self._engine.settle()
 
     def _values_of(self, share: int) -> dict[str, Any]:
         replica = self._shares.replica_of(share) or 0

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,9 +11,11 @@ from typing import Any, TypeVar
 from xbackend._core import arguments, registry, seeding
 from xbackend._core.host import to_numpy
 from xbackend._core.seeding import EVALUATION, Streams
+from xbackend._distributed import signals
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training.buffers import Buffers
-from xbackend._training.data.batches import Batches, Selection, cursor_of, is_indexed
+from xbackend._training.data.batches import Batches, is_indexed
+from xbackend._training.data.cursor import Selection, cursor_of
 from xbackend._training.data.loading import Loading
 from xbackend._training.data.microbatches import Collate, Microbatch, StepInput
 from xbackend._training.forward import Forward, as_keys
@@ -22,7 +25,7 @@ from xbackend._training.replicas import Replicas, world_for
 from xbackend._training.reports import require_same_batches
 from xbackend._training.shares import Shares
 from xbackend._training.step import Stepper
-from xbackend.errors import ArgumentError
+from xbackend.errors import ArgumentError, TrainingError
 
 AnyModel = TypeVar("AnyModel")
 
@@ -36,23 +39,48 @@ class Evaluation:
         weight: The total weight, which by default is the number of examples.
         stats: The weighted mean of each stat, or the quotient of the sums of a `Ratio`.
         terms: The mean of each term of a loss that has `counts`.
+        stop_requested: True after SIGTERM, to any rank. Save and return. If that has cut the
+            evaluation short, `weight` is 0 and all the means are NaN.
     """
 
     loss: float
     weight: float
     stats: dict[str, float]
     terms: dict[str, float] = field(default_factory=dict)
+    stop_requested: bool = False
 
 
 def _whole_epoch(batches: Iterable[Any]) -> Iterable[Any]:
     return cursor_of(batches).batches() if isinstance(batches, Batches) else batches
 
 
-def _gather(world: World, own: Any, signatures: list[tuple[int, int]], label: str) -> list[Any]:
-    signature = len(signatures), hash(tuple(signatures))
-    gathered = communicator_of(world).gather((own, signature), label)
-    require_same_batches([signature for _, signature in gathered])
-    return [theirs for theirs, _ in gathered]
+class _Together:
+    """Takes the ranks through their inputs side by side, so that all can stop at once."""
+
+    def __init__(self, world: World, label: str) -> None:
+        self._communicator, self._label = communicator_of(world), label
+        self._signatures: list[tuple[int, int]] = []
+        self.stop_requested = self.is_partial = False
+
+    def inputs(self, inputs: Iterator[StepInput]) -> Iterator[tuple[int, StepInput]]:
+        """The first is always given, so that even a partial result has the names of the stats."""
+        for index in itertools.count():
+            given = next(inputs, None)
+            own = given is not None, signals.requested()
+            have_more, requests = zip(*self._communicator.gather(own, self._label), strict=True)
+            self.stop_requested = any(requests)
+            self.is_partial = self.stop_requested and index > 0 and any(have_more)
+            if self.is_partial or not any(have_more):
+                return
+            if given is not None:
+                self._signatures += given.signature or ()
+                yield index, given
+
+    def gather(self, own: Any) -> list[Any]:
+        signature = len(self._signatures), hash(tuple(self._signatures))
+        gathered = self._communicator.gather((own, signature), f"the end of {self._label}")
+        require_same_batches([signature for _, signature in gathered])
+        return [item for theirs, _ in gathered for item in theirs]
 
 
 def _losses(
@@ -76,16 +104,15 @@ def evaluate(
     fetch = registry.lookup(world.backend).multi_tensor.fetch
     own: dict[int, WeightedSums] = collections.defaultdict(WeightedSums)
     passes: collections.Counter[int] = collections.Counter()
-    signatures: list[tuple[int, int]] = []
+    together = _Together(world, "evaluate")
     inputs = loading.inputs(_whole_epoch(batches), forward, EVALUATION)
     with contextlib.closing(inputs), stepper.shares.threads():
-        first = next(inputs, StepInput([]))
+        first = list(itertools.islice(inputs, 1))
         with forward.streams.preserved():
-            stepper.shape_lazy_layers(first, forward)
+            stepper.shape_lazy_layers(first[0] if first else StepInput([]), forward)
         stepper.replicas.align("evaluate")
         with stepper.engine.evaluating(), stepper.passing():
-            for index, given in enumerate(itertools.chain([first], inputs)):
-                signatures += given.signature or ()
+            for index, given in together.inputs(itertools.chain(first, inputs)):
                 for share, loss in _losses(buffers, forward, given, index):
                     own[share].add(loss, iter(fetch(loss.values())))
                     passes[share] += 1
@@ -93,17 +120,20 @@ def evaluate(
             for share, count in passes.items():
                 values, read = buffers.changes(share)
                 reports.append((share, count, own[share], read(iter(fetch(values)))))
-            shares = sorted(
-                itertools.chain(*_gather(world, reports, signatures, "the end of evaluate"))
-            )
+            shares = sorted(together.gather(reports))
+            sums = WeightedSums.total(sums for _, _, sums, _ in shares)
+            if together.is_partial:
+                buffers.restore_all()
+                stats, terms = (dict.fromkeys(x, math.nan) for x in (sums.stats, sums.mean_terms))
+                return Evaluation(math.nan, 0.0, stats, terms, stop_requested=True)
             # A share that the last, small batch left out cannot have counted as many calls.
             most = max((count for _, count, _, _ in shares), default=0)
             buffers.combine(
                 {share: changes for share, count, _, changes in shares if count == most},
                 {share: sums.weight for share, _, sums, _ in shares},
             )
-    sums = WeightedSums.total(sums for _, _, sums, _ in shares)
-    return Evaluation(sums.loss, sums.weight, sums.mean_stats, sums.mean_terms)
+    means = sums.mean_stats, sums.mean_terms
+    return Evaluation(sums.loss, sums.weight, *means, together.stop_requested)
 
 
 def _results(forward: Forward, microbatch: Microbatch, index: int) -> list[Any]:
@@ -153,6 +183,9 @@ def predict(
         On every rank, each example's result in the order given. For a `Batches`, that is the order
         of its examples, however they were sorted or shuffled.
 
+    Raises:
+        TrainingError: SIGTERM has cut it short.
+
     Example:
         >>> import numpy as np, torch, xbackend as xb
         >>> model = torch.nn.Embedding.from_pretrained(torch.eye(3))
@@ -172,13 +205,18 @@ def predict(
     streams = Streams(Progress(seeding.chosen_seed() or 0), name, world.devices)
     forward = Forward(fn, collate, None, as_keys(keep_on_host), engine, Shares(world), streams)
     own: list[tuple[tuple[int, int], Any]] = []
-    signatures: list[tuple[int, int]] = []
+    together = _Together(world, "predict")
+    inputs = Loading().inputs(_whole_epoch(batches), forward, EVALUATION)
     with engine.evaluating():
-        for index, given in enumerate(Loading().inputs(_whole_epoch(batches), forward, EVALUATION)):
+        for index, given in together.inputs(inputs):
             with streams.preserved():
                 for microbatch in given.microbatches:
                     places = _places(microbatch, index, isinstance(batches, Batches))
                     own += zip(places, _results(forward, microbatch, index), strict=True)
-            signatures += given.signature or ()
-    results = dict(itertools.chain(*_gather(world, own, signatures, "the end of predict")))
+    if together.is_partial:
+        raise TrainingError(
+            "Stopped by SIGTERM: predict has results for only some of the examples. Save before "
+            "calling it, and call it again after the resume."
+        )
+    results = dict(together.gather(own))
     return [results[place] for place in sorted(results)]

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     # For each batch and share, this has what each term of the loss is expected to be a mean over.
     counts: dict[tuple[int, int], dict[str, float]]
     edits: Edits
+    position: dict[str, Any] | None  # This is that of a rank's own `Batches`, after the step.
 
 
 class Report(NamedTuple):

@@ -11,6 +11,7 @@ import operator
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from xbackend._core import registry
 from xbackend._core.protocols.training import UPDATE, Engine
@@ -80,19 +81,18 @@ class Stepper:
     last_sums: WeightedSums = field(default_factory=WeightedSums)
     _has_warned_of_mode: bool = False
 
-    def take(self, given: StepInput) -> tuple[Step, bool]:
-        """Return the step, and whether any rank had a batch."""
+    def take(self, given: StepInput, position: Any = None) -> tuple[Step, list[Plan]]:
         signals.refuse_if_ignored()
         self.average.require_own_weights("train")
         self._warn_of_evaluation_mode()
         with self.shares.threads(), self.forward.streams.preserved():
             self.shape_lazy_layers(given, self.forward)
-            plans = communicator_of(self.world).gather(self._plan(given), "update")
+            plans = communicator_of(self.world).gather(self._plan(given, position), "update")
             reports.require_agreement(plans)
             self.replicas.reconcile([plan.edits for plan in plans])
             with self.passing():
                 try:
-                    return self._run(given, plans), any(plan.batches for plan in plans)
+                    return self._run(given, plans), plans
                 except BaseException:
                     self.engine.abandon()
                     raise
@@ -139,7 +139,7 @@ class Stepper:
                 forward.loss(trial, EVALUATION)
         self.replicas.share_shaped()
 
-    def _plan(self, given: StepInput) -> Plan:
+    def _plan(self, given: StepInput, position: Any) -> Plan:
         edits = self.replicas.edits()
         counts = {
             (each.order, each.share): each.counts or {WHOLE: each.size() or 1}
@@ -157,6 +157,7 @@ class Stepper:
             signature=given.signature,
             counts=counts,
             edits=edits,
+            position=position,
         )
 
     def _run(self, given: StepInput, plans: list[Plan]) -> Step:

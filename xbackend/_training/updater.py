@@ -2,22 +2,24 @@
 
 import contextlib
 import dataclasses
-import warnings
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 from xbackend._core import arguments, registry, seeding
-from xbackend._core.seeding import TRAINING, Streams
+from xbackend._core.seeding import Streams
 from xbackend._distributed import signals
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training import evaluation
 from xbackend._training.buffers import Buffers
 from xbackend._training.data import microbatches
-from xbackend._training.data.batches import Batches, Cursor, cursor_of
+from xbackend._training.data.batches import Batches
+from xbackend._training.data.cursor import cursor_of
+from xbackend._training.data.following import watch_loaders
 from xbackend._training.data.loading import Loading
-from xbackend._training.data.microbatches import Collate, StepInput
+from xbackend._training.data.microbatches import Collate
 from xbackend._training.evaluation import Evaluation
 from xbackend._training.forward import Forward, as_keys
+from xbackend._training.loops import Loops
 from xbackend._training.moving_average import MovingAverage
 from xbackend._training.optimizers import Optimizers
 from xbackend._training.progress import Progress, first_loss_scale
@@ -115,6 +117,8 @@ class Updater(Generic[AnyModel]):
         dealt, communicator = Shares(world, shares, sync_batch_norm), communicator_of(world)
         engine = backend.engine(model, optimizers.natives, world.devices, precision, communicator)
         buffer_policy = Buffers(engine, dealt, buffers)
+        signals.listen()
+        watch_loaders()
         seed = communicator.gather(seeding.for_run(name), "Updater()")[0]
         dtypes = set(map(backend.models.dtype_of, backend.models.parameters(bare).values()))
         progress = Progress(seed, loss_scale=first_loss_scale(precision, dtypes))
@@ -133,8 +137,8 @@ class Updater(Generic[AnyModel]):
             max_nonfinite=limit if nonfinite == "skip" else 1,
             shares=dealt,
         )
+        self._loops = Loops(self._stepper)
         self._stepper.replicas.sync("Updater()")
-        signals.listen()
 
     @property
     def step(self) -> int:
@@ -199,7 +203,7 @@ class Updater(Generic[AnyModel]):
         given = microbatches.split(
             batches, self._stepper.shares, sharded=sharded, collated=collated
         )
-        return self._stepper.take(given)[0]
+        return self._loops.take(given, sharded or collated)[0]
 
     def run(
         self,
@@ -213,7 +217,8 @@ class Updater(Generic[AnyModel]):
         """Take steps until `batches` ends, as the result is iterated.
 
         Args:
-            batches: A `Batches`, whose position then counts the steps taken, or any iterable.
+            batches: A `Batches`, or any iterable. The place that `save` keeps of it, or of its
+                sampler, is the one after the last step.
             accum_grad: The batches in a step. The last step may have fewer.
             sharded: Whether each rank has batches of its own. All step until the last runs out.
             collated: Whether the batches are collated already, as a DataLoader's are. It implies
@@ -226,16 +231,8 @@ class Updater(Generic[AnyModel]):
         loading = Loading(sharded, collated, workers, accum_grad)
         loading.check(batches)
         if isinstance(batches, Batches):
-            return self._run_epoch(cursor_of(batches), loading)
-        if loading.workers and hasattr(batches, "state_dict"):
-            warnings.warn(
-                f"workers= reads ahead of the steps, so the state_dict of this "
-                f"{type(batches).__qualname__} is past batches that are not trained on yet. Save "
-                "it only between epochs; or use Batches.of, or a StatefulDataLoader with "
-                "collated=True.",
-                stacklevel=2,
-            )
-        return self._run(batches, loading)
+            return self._loops.run_epoch(cursor_of(batches), loading)
+        return self._loops.run(batches, loading)
 
     def evaluate(
         self,
@@ -256,7 +253,7 @@ class Updater(Generic[AnyModel]):
             collate: Replaces the Updater's, such as by one that does not augment.
 
         Returns:
-            The means over all devices and batches.
+            The means over all devices and batches. After SIGTERM it returns early, with NaN.
         """
         loading, forward = Loading(sharded, collated, workers), self._stepper.forward
         loading.check(batches)
@@ -264,32 +261,10 @@ class Updater(Generic[AnyModel]):
             forward = dataclasses.replace(forward, collate=arguments.function("collate", collate))
         return evaluation.evaluate(self._stepper, forward, batches, loading)
 
-    def _run(self, batches: Iterable[Any], loading: Loading) -> Generator[Step, None, None]:
-        with contextlib.closing(loading.inputs(batches, self._stepper.forward, TRAINING)) as inputs:
-            for given in inputs:
-                yield self._stepper.take(given)[0]
-        while (loading.sharded or loading.collated) and self.world.size > 1:
-            step, any_had_batches = self._stepper.take(StepInput([]))
-            if not any_had_batches:
-                return
-            yield step
-
-    def _run_epoch(self, cursor: Cursor, loading: Loading) -> Iterator[Step]:
-        """The position moves when a step is done, and so alike on ranks that have run out."""
-        cursor.is_sharded = loading.sharded and self.world.size > 1
-        while True:
-            batches, used = cursor.batches(), cursor.used
-            with contextlib.closing(self._run(batches[used:], loading)) as steps:
-                for step in steps:
-                    used += loading.batches_per_step(self._stepper.shares)
-                    cursor.used = used
-                    yield step
-                    if cursor.used != used or cursor.batches() is not batches:
-                        break  # A load has moved the position.
-                else:
-                    cursor.finish_epoch()
-                    return
-
 
 def stepper_of(updater: Updater[Any]) -> Stepper:
     return updater._stepper  # noqa: SLF001
+
+
+def loops_of(updater: Updater[Any]) -> Loops:
+    return updater._loops  # noqa: SLF001

@@ -13,7 +13,8 @@ from chainer import training
 from xbackend._checkpoints import loading, saving
 from xbackend._checkpoints.formats.chainer_npz import EMBEDDED_KEY
 from xbackend._core.arguments import at_least
-from xbackend._training.data.batches import Batches, cursor_of
+from xbackend._training.data.batches import Batches
+from xbackend._training.data.cursor import cursor_of
 from xbackend._training.reports import require_equal
 from xbackend._training.updater import Updater, stepper_of
 from xbackend.dropin import _reporting
@@ -201,6 +202,7 @@ class TrainerUpdater(training.Updater):
             if isinstance(batches, chainer.dataset.Iterator):
                 batches.reset()
             result = self._updater.evaluate(batches)
+            self.stop_requested |= result.stop_requested
             observed = _reporting.observation(result, result.stats)
             chainer.report({f"{name}/{key}": value for key, value in observed.items()})
 
@@ -226,7 +228,8 @@ class TrainerUpdater(training.Updater):
                 self._load(path)
             else:
                 self._resume_options()
-                saving.write(path, self._updater, self._batches, None)
+                streams = stepper_of(self._updater).buffers.streams()
+                saving.write(path, self._updater, self._batches, streams)
                 serializer(EMBEDDED_KEY, np.fromfile(path, np.uint8))
         self._iterator.serialize(serializer["iterator:main"])
         self.iteration = int(serializer("iteration", self.iteration))

@@ -11,5 +11,9 @@ def upload(array: Array, device: Device) -> Array:
     return arrays.convert(array, device)
 
 
+def is_loader(obj: object) -> bool:
+    return False
+
+
 def watch(follow: Follow) -> None:
     """Chainer's iterators index a dataset, and take no sampler."""

@@ -201,7 +201,7 @@ class TorchTransport:
     def __init__(self, job: Job, device: Device, timeout: float) -> None:
         self._job, self._timeout = job, timeout
         self._uses_nccl = device.type == "cuda" and not job.shares_gpu  # NCCL refuses to share.
-        self.host = "torchrun's agent on the first machine" if _agent_serves() else "rank 0"
+        self.host = "torchrun's agent beside rank 0" if _agent_serves() else "rank 0"
         store, second = _connections(job)
         self._master = getattr(store, "host", None)
         prefix = f"xbackend/{_rendezvous(dist.PrefixStore('xbackend', store), job)}"

@@ -38,14 +38,16 @@ _UPDATER = {
     "other_optimizers?": [_OPTIMIZER],
     "scheduler": (_SCHEDULER, NoneType),
     "adjusted_options?": [str],
+    "local_buffers?": [{str: Stored}],
     "shares?": (int, NoneType),
     "batch_norm_order?": {str: [str]},
     "ema?": ({"weights": {str: Stored}, "mass?": float}, NoneType),
 }
+_PLACE = {"is_ranks_own": bool, "between_epochs": bool, "unknown": (str, NoneType)}
 _CHECKPOINT = {
     "updater": (_UPDATER, NoneType),
-    "batches": (dict, NoneType),
-    "state": {str: {"values": list, "of_rank": [int]}},
+    "batches": ({"of_rank?": [dict]}, NoneType),
+    "state": {str: {"values": list, "of_rank": [int], "place?": _PLACE}},
 }
 
 

@@ -1,5 +1,6 @@
 """What a backend supplies for a job of several processes, and what it gets in return."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -107,6 +108,12 @@ class Communicator(Protocol):
 
     def gather(self, obj: Any, label: str) -> list[Any]:
         """Each rank's `obj`, which must be picklable, in the order of the ranks."""
+
+    def offer(self, provide: Callable[[], Any]) -> int:
+        """Return the key under which `collect` gets what `provide` gives. Every rank calls this."""
+
+    def collect(self, key: int) -> list[Any]:
+        """Each rank's offer. Rank 0 may call it alone: the others answer at their next `gather`."""
 
     def broadcast(self, array: HostArray, root: int, label: str) -> None:
         """In place."""

@@ -10,7 +10,6 @@ from xbackend._core.protocols.distributed import Communicator
 
 UPDATE = "update, summing the gradients"  # This labels the collectives that end a step.
 CHECKSUM_MODULUS = 2**53 - 111  # This is the largest prime that survives `fetch`.
-Follow = Callable[[Any], AbstractContextManager[Callable[[bool], None] | None]]
 
 
 class Round(Protocol):
@@ -290,14 +289,34 @@ class Generators(Protocol):
     def reseed(self, value: int, device: Device) -> None: ...
 
 
+class LoaderLoop(Protocol):
+    """One loop over a framework's loader, for those of its parts that have a state."""
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether any has."""
+
+    def start(self, exact: Sequence[Any]) -> None:
+        """The iterator is made. The state of the `exact` parts is always that of its deliveries."""
+
+    def read(self, is_end: bool) -> None:
+        """The loader has taken the next batch from its sampler, or found the end."""
+
+    def deliver(self, is_end: bool) -> None:
+        """It has handed the next batch on, or the end."""
+
+
+# This takes the parts that the loader reads ahead, and with a reason those whose place it hides.
+Follow = Callable[[Sequence[Any], Sequence[tuple[Any, str]]], AbstractContextManager[LoaderLoop]]
+
+
 class Loaders(Protocol):
     """`<backend>/loaders.py`: the framework's side of loading data."""
 
     def upload(self, array: Array, device: Device) -> Array:
         """One of the backend's input arrays on `device`, without waiting for the device."""
 
-    def watch(self, follow: Follow) -> None:
-        """Have each loop over a loader that reads ahead begin inside `follow(sampler)`.
+    def is_loader(self, obj: object) -> bool: ...
 
-        If that gives a function, it gets False after each batch is delivered, and True at the end.
-        """
+    def watch(self, follow: Follow) -> None:
+        """Have each loader make its iterator inside `follow`, and shield its workers."""

@@ -1,19 +1,18 @@
 """Batches of examples whose order depends on a seed and the epoch alone."""
 
-import contextlib
-import copy
 import functools
 import itertools
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from xbackend._core import arguments, registry, seeding
-from xbackend._core.import_hooks import when_imported
+from xbackend._core import arguments
 from xbackend._core.protocols import HostArray
-from xbackend.errors import ArgumentError, StateError
+from xbackend._training.data import places
+from xbackend._training.data.cursor import Cursor, HasCursor, Selection
+from xbackend._training.data.following import watch_loaders
+from xbackend.errors import ArgumentError
 
 
 def is_indexed(obj: object) -> bool:
@@ -39,24 +38,6 @@ def _measure(examples: Sequence[Any], length: Any) -> HostArray:
             f"The length of example {bad[0]} is {lengths[bad[0]]}. Lengths must be 0 or more."
         )
     return lengths
-
-
-class Selection:
-    """Some examples of a corpus, fetched only when asked for."""
-
-    def __init__(self, examples: Sequence[Any], indices: HostArray) -> None:
-        self.corpus, self.indices = examples, indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, position: int) -> Any:
-        return self.corpus[int(self.indices[position])]
-
-    def if_in_memory(self) -> list[Any] | None:
-        if type(self.corpus) not in (list, tuple):
-            return None
-        return [self.corpus[index] for index in self.indices.tolist()]
 
 
 def _cut(
@@ -99,60 +80,7 @@ def _given_order(
     return [batches[index] for index in generator.permutation(len(batches))] if shuffle else batches
 
 
-def _checksum(batches: list[Selection]) -> int:
-    return zlib.crc32(b"|".join(selection.indices.tobytes() for selection in batches))
-
-
-class Cursor:
-    """A position in the data: the epoch, and how many of its `length` batches are used."""
-
-    def __init__(
-        self, order: Callable[[np.random.RandomState], list[Selection]], length: int, seed: int
-    ) -> None:
-        self._order, self.length, self._seed = order, length, seed
-        self.epoch = self.used = 0
-        self.is_sharded = False
-        self.is_read_ahead = False  # A loader that is starting its loop sets this.
-        self._cached: tuple[tuple[int, int], list[Selection]] | None = None
-        _watch_loaders()
-
-    def _batches_of(self, seed: int, epoch: int) -> list[Selection]:
-        return self._order(seeding.for_epoch(seed, epoch))
-
-    def batches(self) -> list[Selection]:
-        """All the batches of this epoch."""
-        key = (self._seed, self.epoch)
-        if self._cached is None or self._cached[0] != key:
-            self._cached = key, self._batches_of(*key)
-        return self._cached[1]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _watch_loaders()
-
-    def finish_epoch(self) -> None:
-        self.epoch, self.used = self.epoch + 1, 0
-
-    def state_dict(self) -> dict[str, Any]:
-        """Sharded ranks count alike, but each has examples and perhaps a seed of its own."""
-        own = {} if self.is_sharded else {"seed": self._seed, "order": _checksum(self.batches())}
-        return {"epoch": int(self.epoch), "used": self.used, **own}
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        epoch, used, seed = saved.get("epoch"), saved.get("used"), saved.get("seed", self._seed)
-        if not (isinstance(epoch, int) and isinstance(used, int) and isinstance(seed, int)):
-            raise StateError(f"The saved position, {dict(saved)}, is damaged. Leave out batches=.")
-        if used and "order" in saved and saved["order"] != _checksum(self._batches_of(seed, epoch)):
-            raise StateError(
-                f"The checkpoint is {used} batches into epoch {epoch} of other batches than these. "
-                "Use the same examples, sizes, lengths and shuffle; or leave out batches= and set "
-                "batches.epoch, to start an epoch afresh."
-            )
-        self.epoch, self.used, self._seed = epoch, used, seed
-        self.is_sharded = "order" not in saved
-
-
-class Batches:
+class Batches(HasCursor):
     """Lists of examples, by count or by a budget of frames, in an order that a resume repeats.
 
     Iterating finishes the current epoch. A loop that breaks off goes on from there next time.
@@ -204,7 +132,12 @@ class Batches:
             None if max_frames is None else arguments.at_least(1, "max_frames", max_frames),
         )
         order = functools.partial(_order, examples, lengths, bounds, bool(shuffle))
-        self._cursor = Cursor(order, len(bounds) - 1, arguments.seed("seed", seed))
+        self.__setstate__({"_cursor": Cursor(order, len(bounds) - 1, arguments.seed("seed", seed))})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A process that only unpickles it must follow its loaders too."""
+        vars(self).update(state)
+        watch_loaders()
 
     @classmethod
     def of(
@@ -239,7 +172,7 @@ class Batches:
             raise ArgumentError("Batches.of got no batches. Check the corpus.")
         made = cls.__new__(cls)
         order = functools.partial(_given_order, examples, bounds, bool(shuffle))
-        made._cursor = Cursor(order, len(bounds) - 1, arguments.seed("seed", seed))  # noqa: SLF001
+        made.__setstate__({"_cursor": Cursor(order, len(bounds) - 1, arguments.seed("seed", seed))})
         return made
 
     @property
@@ -252,6 +185,7 @@ class Batches:
         cursor = self._cursor
         if value != cursor.epoch:  # A loop that sets the epoch after a resume keeps its position.
             cursor.epoch, cursor.used = value, 0
+            places.forget(cursor)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
@@ -259,46 +193,19 @@ class Batches:
 
     def __iter__(self) -> Iterator[list[Any]]:
         cursor = self._cursor
-        return _rest_of_the_epoch(copy.copy(cursor) if cursor.is_read_ahead else cursor)
+        if cursor.is_read_ahead:  # The loader's loop moves the position, as it delivers.
+            return map(_examples, cursor.batches()[cursor.used :])
+        cursor.begin()
+        return _rest_of_the_epoch(cursor)
+
+
+def _examples(selection: Selection) -> list[Any]:
+    return [selection[position] for position in range(len(selection))]
 
 
 def _rest_of_the_epoch(cursor: Cursor) -> Iterator[list[Any]]:
     while cursor.used < cursor.length:
-        selection = cursor.batches()[cursor.used]
-        batch = [selection[position] for position in range(len(selection))]
-        cursor.used += 1
+        batch = _examples(cursor.batches()[cursor.used])
+        cursor.deliver()
         yield batch
-    cursor.finish_epoch()
-
-
-def cursor_of(batches: Batches) -> Cursor:
-    return batches._cursor  # noqa: SLF001
-
-
-@contextlib.contextmanager
-def _follow(sampler: Any) -> Iterator[Callable[[bool], None] | None]:
-    """A loader reads ahead in a copy of the position, which itself moves with each delivery."""
-    if not isinstance(sampler, Batches):
-        yield None
-        return
-    cursor, epoch = cursor_of(sampler), sampler.epoch
-
-    def deliver(is_end: bool) -> None:
-        if cursor.epoch == epoch:
-            cursor.used += 1
-            if is_end or cursor.used >= cursor.length:
-                cursor.finish_epoch()
-
-    cursor.is_read_ahead = True
-    try:
-        yield deliver
-    finally:
-        cursor.is_read_ahead = False
-
-
-def _watch_loaders() -> None:
-    def watch(backend: str) -> None:
-        registry.lookup(backend).loaders.watch(_follow)
-
-    for backend, framework in registry.FRAMEWORKS.items():
-        when_imported(framework.module, functools.partial(watch, backend), "loaders")
+    cursor.end()

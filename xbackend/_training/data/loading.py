@@ -10,8 +10,10 @@ from typing import Any
 
 from xbackend._core import arguments
 from xbackend._training.data import microbatches
-from xbackend._training.data.batches import Batches, Selection
+from xbackend._training.data.batches import Batches
+from xbackend._training.data.cursor import Selection
 from xbackend._training.data.microbatches import StepInput
+from xbackend._training.data.places import Reading
 from xbackend._training.data.workers import Workers
 from xbackend._training.forward import Forward
 from xbackend._training.losses import SkipBatch
@@ -29,6 +31,10 @@ class Loading:
     collated: bool = False
     workers: int = 0
     accum_grad: int = 1
+
+    @property
+    def is_ranks_own(self) -> bool:
+        return self.sharded or self.collated
 
     def check(self, batches: Any) -> None:
         arguments.at_least(1, "accum_grad", self.accum_grad)
@@ -49,16 +55,21 @@ class Loading:
         return self.accum_grad * (shares.per_process() if are_shares else 1)
 
     def inputs(
-        self, batches: Iterable[Any], forward: Forward, purpose: int
+        self, batches: Iterable[Any], forward: Forward, purpose: int, reading: Reading | None = None
     ) -> Generator[StepInput, None, None]:
         """`purpose` tells the random numbers of training from those of evaluation."""
-        source = iter(batches) if self.collated else microbatches.uncollated(batches)
+        source = reading.batches(batches) if reading else iter(batches)
+        source = source if self.collated else microbatches.uncollated(batches, source)
         size = self.batches_per_step(forward.shares)
-        groups = iter(lambda: list(itertools.islice(source, size)), [])
-        inputs = (
-            microbatches.split(group, forward.shares, sharded=self.sharded, collated=self.collated)
-            for group in groups
-        )
+
+        def split(group: list[Any]) -> StepInput:
+            given = microbatches.split(
+                group, forward.shares, sharded=self.sharded, collated=self.collated
+            )
+            given.notes = reading.notes() if reading else {}
+            return given
+
+        inputs = (split(each) for each in iter(lambda: list(itertools.islice(source, size)), []))
         if not self.workers:
             return inputs
         first = batches[0] if isinstance(batches, list) and batches else None

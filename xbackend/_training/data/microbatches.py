@@ -8,7 +8,9 @@ from pathlib import PurePath
 from typing import Any
 
 from xbackend._core import nested, registry
-from xbackend._training.data.batches import Selection, is_indexed
+from xbackend._training.data.batches import is_indexed
+from xbackend._training.data.cursor import Selection
+from xbackend._training.data.places import Note, Trail
 from xbackend._training.shares import Shares
 from xbackend.errors import UnsupportedTypeError
 
@@ -47,6 +49,7 @@ class StepInput:
     batches: int = 0
     # Where the ranks share their batches, this has the size and a checksum of each.
     signature: tuple[tuple[int, int], ...] | None = None
+    notes: dict[Trail, Note] = field(default_factory=dict)  # They give the place after this step.
 
 
 def _signature(batch: Any) -> tuple[int, int]:
@@ -81,11 +84,11 @@ def _holds_fields(loader: Any, batch: Any) -> bool:
     return is_mixed or (len(batch) != size and all(each.shape[:1] == (size,) for each in arrays))
 
 
-def uncollated(batches: Iterable[Any]) -> Iterator[Any]:
+def uncollated(source: Iterable[Any], batches: Iterator[Any]) -> Iterator[Any]:
     """A loader's `[inputs, targets]` would pass for a list of two examples."""
-    is_loader = hasattr(batches, "collate_fn")
+    is_loader = hasattr(source, "collate_fn")
     for index, batch in enumerate(batches):
-        if is_loader and index == 0 and _holds_fields(batches, batch):
+        if is_loader and index == 0 and _holds_fields(source, batch):
             raise _not_a_batch("a DataLoader's list of fields")
         yield batch
 

@@ -1,6 +1,8 @@
 """Processes that run `collate` ahead of the step."""
 
 import concurrent.futures
+import contextlib
+import copyreg
 import multiprocessing
 import os
 import pickle
@@ -13,9 +15,10 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from xbackend._core import registry, seeding
-from xbackend._distributed import threads
-from xbackend._training.data.batches import Selection
+from xbackend._distributed import shielding, threads
+from xbackend._training.data.cursor import Selection
 from xbackend._training.data.microbatches import Collate, Microbatch
+from xbackend._training.losses import SkipBatch
 from xbackend.errors import TrainingError, UnsupportedTypeError
 
 _POLL = 0.5
@@ -30,19 +33,19 @@ class Workers:
     def __init__(
         self, count: int, backend: str, collate: Collate | None, corpus: Sequence[Any] | None
     ) -> None:
-        self._corpus = corpus
-        # Asking for the default context would fix the method, which the program may still set.
-        method = multiprocessing.get_start_method(allow_none=True)
-        context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
-        self._pool = ProcessPoolExecutor(count, context, _start, (backend, collate, corpus))
+        self._corpus, self._count, self._method = corpus, count, shielding.start_method()
+        context, guard = multiprocessing.get_context(self._method), shielding.Guard(_start)
+        self._pool = ProcessPoolExecutor(count, context, guard, (backend, collate, corpus))
         self._processes: dict[int, BaseProcess] = self._pool._processes  # type: ignore[assignment]  # noqa: SLF001
 
     def submit(self, microbatch: Microbatch, seed: int) -> Future[Any]:
         batch, positions = microbatch.batch, microbatch.positions
         by_index = isinstance(batch, Selection) and batch.corpus is self._corpus
         items = batch.indices[positions].tolist() if by_index else microbatch.examples()
+        may_start = len(self._processes) < self._count
         try:
-            return self._pool.submit(_collate, seed, pickle.dumps(items), by_index)
+            with shielding.starting(self._method) if may_start else contextlib.nullcontext():
+                return self._pool.submit(_collate, seed, pickle.dumps(items), by_index)
         except BrokenProcessPool:
             raise self._failure() from None
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -57,7 +60,7 @@ class Workers:
             if self._dead():
                 raise self._failure()
         try:
-            return future.result()
+            return pickle.loads(future.result())
         except BrokenProcessPool:
             raise self._failure() from None
 
@@ -75,27 +78,15 @@ class Workers:
     def close(self) -> None:
         """What the workers still collate is not wanted, and one that hangs must not hold us up."""
         results = self._pool._result_queue  # noqa: SLF001
-        for process in list(self._processes.values()):
+        processes = list(self._processes.values())
+        for process in processes:
             process.kill()
         # The pool's thread may be reading half a result, which ends only when no writer is left.
         results._writer.close()  # type: ignore[attr-defined]  # noqa: SLF001
         self._pool.shutdown(cancel_futures=True)
-
-
-class _Pickled:
-    """Travels by plain pickle. A tensor would go through /dev/shm, which is small in Docker."""
-
-    def __init__(self, value: Any) -> None:
-        try:
-            self._content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            raise UnsupportedTypeError(
-                f"A worker cannot send back what collate returned ({error}). Return arrays, "
-                "numbers and strings, in containers that can be pickled."
-            ) from error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._content,)
+        for process in processes:
+            process.join()
+            process.close()
 
 
 # In a worker, these are the collate function and the corpus.
@@ -105,9 +96,7 @@ _task: tuple[Any, Any] = None, None
 def _start(backend: str, collate: Collate | None, corpus: Sequence[Any] | None) -> None:
     global _task
     _task = collate, corpus
-    # These signals reach a whole job at once, and the rank still needs batches until it has saved.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The rank gets Ctrl-C too, and ends its workers.
     threading.Thread(target=_exit_with_the_rank, daemon=True).start()
     # OpenMP's threads do not survive a fork, and a parallel operation would wait for them.
     for name in {backend, *registry.imported_backends()}:
@@ -122,9 +111,41 @@ def _exit_with_the_rank() -> None:
     os._exit(1)
 
 
-def _collate(seed: int, content: bytes, by_index: bool) -> _Pickled:
+def _rebuilt(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)
+    vars(error).update(fields)
+    error.args = args
+    return error
+
+
+def _survives_pickling(error: Exception) -> bool:
+    with contextlib.suppress(Exception):
+        return str(pickle.loads(pickle.dumps(error))) == str(error)
+    return False
+
+
+def _collate(seed: int, content: bytes, by_index: bool) -> bytes:
+    """The result travels by plain pickle. A tensor would go through /dev/shm, small in Docker."""
     collate, corpus = _task
     seeding.reseed_worker(seed)
-    items = pickle.loads(content)
-    examples = [corpus[index] for index in items] if by_index else items
-    return _Pickled(collate(examples) if collate else examples)
+    try:
+        items = pickle.loads(content)
+        examples = [corpus[index] for index in items] if by_index else items
+        batch = collate(examples) if collate else examples
+    except Exception as error:
+        if not _survives_pickling(error):
+            # Unpickling calls the class with the message, which its constructor may not take.
+            copyreg.pickle(
+                type(error), lambda each: (_rebuilt, (type(each), each.args, vars(each)))
+            )
+        if _survives_pickling(error):
+            raise
+        kind = SkipBatch if isinstance(error, SkipBatch) else TrainingError
+        raise kind(f"collate raised {type(error).__qualname__}: {error}") from error
+    try:
+        return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        raise UnsupportedTypeError(
+            f"A worker cannot send back what collate returned ({error}). Return arrays, "
+            "numbers and strings, in containers that can be pickled."
+        ) from error
