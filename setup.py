@@ -1,10 +1,12 @@
 """Builds the CTC kernel. The metadata is in setup.cfg."""
 
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 
 PACKAGE = Path("xbackend")
+HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Free-threaded Python has none.
 
 kernel = Extension(
     "xbackend._native._extension",
@@ -28,8 +30,10 @@ kernel = Extension(
     ],
     extra_link_args=["-pthread"],
     libraries=["dl"],
-    py_limited_api=True,
+    define_macros=[("Py_LIMITED_API", "0x030A0000")] if HAS_STABLE_ABI else [],
+    py_limited_api=HAS_STABLE_ABI,
     optional=True,  # with no compiler, the NumPy kernel runs and says so
 )
 
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+wheel = {"py_limited_api": "cp310"} if HAS_STABLE_ABI else {}
+setup(ext_modules=[kernel], options={"bdist_wheel": wheel})

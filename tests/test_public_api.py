@@ -77,7 +77,7 @@ DROP_INS = {
     "pytorch": {
         "warpctc_pytorch.CTCLoss": "blank=0, size_average=False, length_average=False, reduce=True",
         "warpctc_pytorch.CTCLoss.forward": "self, acts, labels, act_lens, label_lens",
-        "torch_nn.CTCLoss": "blank=0, reduction='mean', zero_infinity=False, *, normalize=True",
+        "torch_nn.CTCLoss": "blank=0, reduction='mean', zero_infinity=False, *, normalize=False",
         "torch_functional.ctc_loss": "log_probs, targets, input_lengths, target_lengths, blank=0, "
         "reduction='mean', zero_infinity=False",
         "torch_nn.CTCLoss.forward": "self, log_probs, targets, input_lengths, target_lengths",

@@ -291,7 +291,8 @@ def test_scripted_shared_and_tied_layers_beside_a_hook(writer, path):
         model = weight_normed(False).bfloat16()
         model.again, model.tied = model.out, linear("pytorch")
         model.tied.weight = model.out.weight
-        model.scripted = torch.jit.script(linear("pytorch"))
+        if hasattr(torch.jit, "script"):
+            model.scripted = torch.jit.script(linear("pytorch"))
         model.norm = torch.nn.utils.spectral_norm(linear("pytorch"))
         return model
 

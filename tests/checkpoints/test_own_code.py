@@ -108,6 +108,8 @@ class TestPyTorch:
     def test_compare_takes_a_scripted_layer(self):
         import torch
 
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this PyTorch has no TorchScript")
         a, b = (torch.nn.Sequential(torch.jit.script(linear("pytorch"))) for _ in range(2))
         results = [xb.compare(a, each, lambda m, x: m(x).sum(), inputs(2, 3)) for each in (a, b)]
         assert [result.ok for result in results] == [True, False]

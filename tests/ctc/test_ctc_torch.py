@@ -158,6 +158,8 @@ def test_one_graph_serves_all_sizes_and_still_checks_its_arguments(torch):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_trace_does_not_freeze_the_targets(torch):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
     logits, other = torch.tensor(random_logits(2, 6, 5)), torch.tensor([[3], [4]])
     traced = torch.jit.trace(lambda x, y: xb.ctc_loss(x, y), (logits, torch.tensor([[1], [2]])))
     assert traced(logits * 2, other) == xb.ctc_loss(logits * 2, other)

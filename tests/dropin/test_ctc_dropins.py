@@ -5,8 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-from ctc.converged import converged_logits, relative_error
-from ctc.references import forward_backward
 from processes import run_python
 
 import xbackend as xb
@@ -93,7 +91,7 @@ def test_torch_nn_where_it_differs_on_purpose():
 
     _, *rest = torch_forms()["padded"]
     module = xb.dropin.torch_nn.CTCLoss(reduction="none")
-    losses, gradient = value_and_gradient(lambda logits: module(logits, *rest))
+    losses, gradient = value_and_gradient(lambda logits: module(logits.log_softmax(2), *rest))
     expected = torch.nn.CTCLoss(reduction="none")(torch.tensor(LOGITS).log_softmax(2), *rest)
     torch.testing.assert_close(losses, expected)
     assert losses[3] == torch.inf
@@ -119,7 +117,8 @@ def test_torch_functional_in_every_input_form(reduction):
     import torch
 
     ours, theirs = xb.dropin.torch_functional.ctc_loss, torch.nn.functional.ctc_loss
-    module = xb.dropin.torch_nn.CTCLoss(0, reduction, True, normalize=False)
+    module = xb.dropin.torch_nn.CTCLoss(0, reduction, True)
+    of_logits = xb.dropin.torch_nn.CTCLoss(0, reduction, True, normalize=True)
     forms = torch_forms()
     forms["float targets"] = LOGITS, forms["padded"][1].float(), FRAMES, COUNTS
 
@@ -132,8 +131,9 @@ def test_torch_functional_in_every_input_form(reduction):
         less_a_prior = torch.tensor(logits).log_softmax(-1) - torch.linspace(-3, -1, 5)
         wanted = theirs(less_a_prior, *given[1:])
         torch.testing.assert_close(ours(less_a_prior, *given[1:]), wanted, msg=name)
-        if name != "float targets":
-            torch.testing.assert_close(module(less_a_prior, *rest), wanted, msg=name)
+        torch.testing.assert_close(module(less_a_prior, *rest), wanted, msg=name)
+        found = value_and_gradient(lambda x, rest=rest: of_logits(x, *rest), logits)
+        torch.testing.assert_close(found, outcome(theirs, *given), msg=name)
 
 
 @pytest.mark.pytorch
@@ -150,58 +150,6 @@ def test_torch_functional_has_pytorchs_signature_and_the_true_gradient():
     scores = torch.tensor(LOGITS, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: ours(x, *rest, zero_infinity=True), scores)
     assert ours(scores, *rest) == torch.inf
-
-
-@pytest.mark.pytorch
-@pytest.mark.parametrize("margin", [10, 15, 18, 22, 25])
-@pytest.mark.parametrize("classes", [30, 5000])
-@pytest.mark.parametrize("axis", [-1, 2])
-def test_torch_functional_is_exact_on_a_converged_model(margin, classes, axis):
-    import torch
-
-    logits, target = converged_logits(60, classes, margin)
-    leaf = torch.tensor(logits[None], requires_grad=True)
-    log_probs = leaf.log_softmax(axis)
-    log_probs.retain_grad()
-    given = log_probs.transpose(0, 1), torch.tensor([target]), [60], [len(target)]
-    xb.dropin.torch_functional.ctc_loss(*given).backward()
-    wanted = forward_backward(logits, target, 0)[1] / len(target)
-    assert relative_error(leaf.grad[0].numpy(), wanted) < 1e-5
-    assert log_probs.grad.sum() == pytest.approx(-60 / len(target))  # still the true gradient
-
-
-@pytest.mark.pytorch
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_torch_functional_stays_exact_past_a_copy_a_penalty_and_a_checkpoint(reentrant):
-    import torch
-    from torch.utils.checkpoint import checkpoint
-
-    logits, target = converged_logits(60, 30, 22)
-    logits[:, max(set(range(30)) - {0, *target})] = -np.inf
-
-    def loss(x):
-        scores = x.log_softmax(2).transpose(0, 1).clone() - 0.5
-        given = scores, torch.tensor([target]), [60], [len(target)]
-        return xb.dropin.torch_functional.ctc_loss(*given, reduction="sum")
-
-    leaf = torch.tensor(logits[None], requires_grad=True)
-    checkpoint(loss, leaf, use_reentrant=reentrant).backward()
-    assert relative_error(leaf.grad[0].numpy(), forward_backward(logits, target, 0)[1]) < 1e-5
-    assert not leaf.grad[0].numpy()[np.isinf(logits)].any()
-
-
-@pytest.mark.pytorch
-def test_torch_functional_leaves_other_uses_of_the_log_softmax_their_gradient():
-    import torch
-
-    _, *rest = torch_forms()["padded"]
-
-    def loss(logits):
-        log_probs = logits.permute(2, 0, 1).log_softmax(0)
-        given = log_probs.permute(1, 2, 0), *rest, 0, "mean", True
-        return xb.dropin.torch_functional.ctc_loss(*given) + log_probs.square().mean()
-
-    assert torch.autograd.gradcheck(loss, torch.tensor(LOGITS, requires_grad=True))
 
 
 @pytest.mark.pytorch

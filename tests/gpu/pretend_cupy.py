@@ -14,6 +14,7 @@ from gpu import elementwise, pretend_driver, simulator
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 downloads = []  # the shape of each array that was copied to the host
+awaited = []  # each stream that has waited for an event, and the stream of that event
 
 
 class Device:
@@ -255,7 +256,9 @@ _module(
     Event=object,
     Stream=object,
     get_current_stream=lambda device_id=-1: SimpleNamespace(
-        ptr=simulator.state.streams[simulator.state.device if device_id < 0 else device_id]
+        ptr=(handle := simulator.state.streams[Device(None if device_id < 0 else device_id).id]),
+        record=lambda: handle,
+        wait_event=lambda event: awaited.append((handle, event)),
     ),
 )
 _module("cupy.cuda.cublas")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from ctc.cases import examples, problem_of, random_logits, random_targets
+from ctc.references import log_softmax
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,12 +32,7 @@ def valid_arguments(function):
         return {**start, "gradient": logits, "frames": frames, "factors": np.ones(2) * 2}
     problem = {"frames": frames, "counts": int32(2, 1), "labels": int32(1, 2, 3), "blank": 0}
     outputs = {
-        "loss": {
-            "gradient": np.empty_like(logits),
-            "weight": 1.0,
-            "normalize": True,
-            "posteriors": False,
-        },
+        "loss": {"gradient": np.empty_like(logits), "weight": 1.0, "mode": 1},
         "align": {"states": np.empty((2, 6), np.int32), "scores": np.empty((2, 6))},
     }[function]
     return {
@@ -192,6 +188,24 @@ def test_the_plain_loss_equals_the_general_way_to_the_bit(
     results, kind = passes(logits, call)
     assert kind is forward_backward.PlainLoss
     assert without_the_plain_loss(logits, call) == (results, forward_backward.HostLoss)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_pytorchs_options_on_each_kernel(kernel, dtype):
+    frames, targets = [7, 5, 6, 7], [[1, 2, 2], [3], [], [4, 1]]
+    scores = np.stack(list(map(log_softmax, random_logits(4, 7, 5)))).astype(dtype)
+    scores[1, 4] -= 0.01
+    scores[3, :, 4] = -np.inf
+    call = LossArguments(targets, frames, None, 0, "BTV", "none", "zero", -1, False)
+    posteriors = xb.ctc_posteriors(scores, targets, frames, normalize=False)
+    losses = forward_backward.of_bare_array(scores, call, False)[0]
+    call = call._replace(reduction="batch_mean", as_pytorch=True)
+    loss, computed = forward_backward.of_bare_array(scores, call, True)
+    np.testing.assert_allclose(loss, (losses[0] / 3 + losses[1] + losses[2]) / 4, rtol=1e-6)
+    wanted = -posteriors
+    wanted[0] = (wanted[0] + np.exp(scores[0])) / 3
+    wanted[2, :6] += np.exp(scores[2, :6])
+    np.testing.assert_allclose(computed.backward(scores, 2.0), wanted / 2, atol=3e-7)
 
 
 def test_concurrent_callers_get_their_own_results():

@@ -130,6 +130,13 @@ def test_a_full_gpu_does_not_condemn_the_kernel(cupy, monkeypatch):
     assert warnings_of_two_right_losses(cupy) == []
 
 
+def test_a_first_call_in_a_cuda_graph_does_not_condemn_the_kernel(cupy, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="cannot capture"):
+        patch.setattr(pretend_driver.card, "capturing", True)
+        xb.ctc_loss(cupy.asarray(LOGITS), TARGETS)
+    assert warnings_of_two_right_losses(cupy) == []
+
+
 def test_a_cuda_graph_is_refused(cupy, monkeypatch):
     xb.ctc_loss(cupy.asarray(LOGITS), TARGETS)
     monkeypatch.setattr(pretend_driver.card, "capturing", True)

@@ -1,5 +1,8 @@
 """The public CTC functions on a GPU. test_on_pretend_gpus.py also runs this without one."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from builders.speech import backward, leaf
@@ -255,3 +258,91 @@ def test_prefix_scores_follow_the_logits(backend, here):
         assert type(results[-1]) is type(scores)
         assert xb.device_of(results[-1]) == xb.device_of(scores)
         assert_array_equal(xb.to_numpy(results[-1]), results[0])
+
+
+def pytorchs_batch():
+    """(T, B, V) log-probabilities, of which the second utterance has a prior taken off."""
+    import torch
+
+    scores = torch.tensor(LOGITS).log_softmax(2).transpose(0, 1).clone()
+    scores[:, 1] -= torch.linspace(-2, -1, 5)
+    return scores, torch.tensor([[1, 1, 2], [4, 3, 1], [2, 2, 2]]), LENGTHS, [3, 2, 3]
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("backend", ["pytorch"])
+@pytest.mark.parametrize("dtype, error", [("float32", 2e-6), ("bfloat16", 2.0**-8)])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("zero_infinity", [True, False])
+def test_the_drop_in_gives_what_it_gives_on_the_cpu(here, dtype, error, reduction, zero_infinity):
+    scores, *rest = pytorchs_batch()
+    scores[:, 0, 2] = -np.inf if reduction == "none" else scores[:, 0, 2]
+    results = []
+    for place in (here, "cpu"):
+        given = leaf(scores.numpy(), "pytorch", place, dtype)
+        loss = xb.dropin.torch_functional.ctc_loss(given, *rest, 0, reduction, zero_infinity)
+        backward(loss, np.full(loss.shape, 0.5))
+        results.append(xb.to_numpy((loss, given.grad)))
+    assert_allclose(results[0][0], results[1][0], rtol=1e-6)
+    assert_allclose(results[0][1], results[1][1], atol=error)
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("backend", ["pytorch"])
+def test_the_drop_ins_mean_is_four_launches_and_no_wait(here, simulated):
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if torch.is_tensor(result) and not result.is_cpu and not op.is_view:
+                operations.append(op.__name__)
+            return result
+
+    scores, *rest = pytorchs_batch()
+    scores, operations = leaf(scores.numpy(), "pytorch", here), []
+    xb.dropin.torch_functional.ctc_loss(scores, *rest)
+    simulator.launched.clear()
+    pretend_cupy.downloads.clear()
+    with Counting():
+        loss = xb.dropin.torch_functional.ctc_loss(scores, *rest, zero_infinity=True)
+        torch.autograd.grad(loss, scores)
+    assert [each for each in operations if not each.startswith("empty")] == ["ones_like.default"]
+    assert len(simulator.launched) == 4 * simulated and pretend_cupy.downloads == []
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("backend", ["pytorch"])
+def test_backward_frees_the_workspace(here, monkeypatch):
+    from xbackend._backends.torch_backend.gpu import TorchMemory
+
+    def watched(memory, shape, dtype, empty=TorchMemory.empty):
+        array = empty(memory, shape, dtype)
+        if dtype == "uint8":
+            workspaces.append(weakref.ref(array))
+        return array
+
+    workspaces = []
+    monkeypatch.setattr(TorchMemory, "empty", watched)
+    loss = xb.ctc_loss(leaf(LOGITS, "pytorch", here), TARGETS, LENGTHS)
+    loss.backward(retain_graph=True)
+    assert workspaces[-1]() is not None
+    loss.backward()
+    assert workspaces[-1]() is None
+
+
+def test_backward_may_run_on_another_thread(backend, here):
+    """With CUDA, PyTorch's does. That thread has its own current device and context."""
+    logits = leaf(LOGITS, backend, here)
+    loss = xb.ctc_loss(logits, TARGETS, LENGTHS, reduction="sum")
+    with ThreadPoolExecutor(1, initializer=keep_backward_here, initargs=[backend]) as thread:
+        thread.submit(backward, loss, 2.0).result()
+    assert_allclose(xb.to_numpy(logits.grad), 2 * GRADIENT, atol=4e-6)
+
+
+def keep_backward_here(backend):
+    if backend == "pytorch":  # The simulated device has no thread in autograd's engine.
+        import torch
+
+        torch.autograd.set_multithreading_enabled(False)

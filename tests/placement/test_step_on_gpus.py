@@ -1,12 +1,13 @@
 """What a step asks of a GPU, and the Updater's options there. Also run on the simulated GPUs."""
 
 import contextlib
+import itertools
 import warnings
 
 import numpy as np
 import pytest
 from builders import deep, hybrid, toys
-from gpu import elementwise, pretend_cupy
+from gpu import elementwise, pretend_cupy, simulator
 
 import xbackend as xb
 
@@ -206,6 +207,47 @@ def test_dropout_follows_the_seed(backend, here):
         return [step.loss for step in updater.run([toys.examples(9, dtype="float32")] * 3)]
 
     assert losses(1) == losses(1) != losses(2)
+
+
+@pytest.mark.chainer
+@pytest.mark.parametrize("backend", ["chainer"])
+def test_a_gpu_has_one_generator_for_all_steps(here):
+    import cupy
+
+    def loss_fn(model, batch):
+        generators.append(cupy.random.get_random_state())
+        return toys.square_loss(model, batch)
+
+    generators, model = [], toys.layers("chainer", "linear", "dropout")
+    updater = toys.updater(xb.World("chainer", (here,)), loss_fn=loss_fn, made=model)
+    list(updater.run([toys.examples(9, dtype="float32")] * 3))
+    assert len(generators) == 3 and len(set(map(id, generators))) == 1
+
+
+@pytest.mark.chainer
+@pytest.mark.parametrize("backend", ["chainer"])
+def test_events_order_the_copies_between_gpus(gpus, simulated):
+    if not simulated:
+        pytest.skip("only the simulator keeps a record")
+    updater = toys.updater(xb.World("chainer", tuple(gpus)))
+    pretend_cupy.awaited.clear()
+    updater.update(toys.examples(4))
+    first, second = simulator.state.streams
+    # The reader of a gradient waits for its writer, who then waits before it reuses the memory.
+    assert ((first, second), (second, first)) in itertools.pairwise(pretend_cupy.awaited)
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("backend", ["pytorch"])
+def test_bfloat16_is_refused_where_it_is_only_emulated(here, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation
+    )
+    model = toys.layers("pytorch", "linear")
+    with pytest.raises(xb.XBackendError, match="has no bfloat16"):
+        toys.updater(xb.World("pytorch", (here,)), made=model, precision="bfloat16")
 
 
 def test_check_split_and_predict(backend, here, simulated):

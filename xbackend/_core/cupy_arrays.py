@@ -4,6 +4,7 @@ import contextlib
 import functools
 import shutil
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,27 @@ def to_numpy(array: Array) -> HostArray:
     return array.get() if is_cupy_array(array) else np.asarray(array)
 
 
+@contextlib.contextmanager
+def reading(source: Any) -> Iterator[None]:
+    """Order the current GPU's work in this block among that of the GPU which holds `source`.
+
+    That must have written the array before, and may reuse its memory only afterwards.
+    """
+    cuda = sys.modules["cupy"].cuda if is_cupy_array(source) else None
+    if cuda is None or source.device.id == cuda.Device().id:
+        yield
+        return
+    own = cuda.get_current_stream()
+    with source.device:
+        theirs = cuda.get_current_stream()
+        written = theirs.record()
+    own.wait_event(written)
+    yield
+    read = own.record()
+    with source.device:
+        theirs.wait_event(read)
+
+
 def convert(data: Array, device: Device, dtype: Any = None) -> Array:
     if device == CPU:
         return np.asarray(to_numpy(data), dtype)
@@ -62,7 +84,7 @@ def convert(data: Array, device: Device, dtype: Any = None) -> Array:
         raise DeviceError(f"NumPy and CuPy arrays cannot be on {device}. Use 'cpu' or 'cuda:N'.")
     import cupy
 
-    with cupy.cuda.Device(device.index):
+    with cupy.cuda.Device(device.index), reading(data):
         return cupy.asarray(data if device_of(data) in (CPU, device) else data.copy(), dtype)
 
 

@@ -10,9 +10,9 @@ from xbackend._core.protocols import Array, HostArray
 from xbackend._core.protocols.ctc import DeviceMemory, LossArguments, Threads
 from xbackend._ctc import arguments
 from xbackend._ctc.arguments import batch_major
-from xbackend._ctc.loss import POLICIES, Objective
+from xbackend._ctc.loss import POLICIES, Objective, options_of
 from xbackend._kernels.loss import cpu, cuda, device
-from xbackend._kernels.problem import Problem, widened
+from xbackend._kernels.problem import Problem, mode_of, widened
 from xbackend._native.cuda.cupy_memory import CupyMemory
 from xbackend._native.cuda.module import Module
 from xbackend._native.extension import default_threads, kernel_name, native
@@ -86,7 +86,7 @@ class PlainLoss:
         threads: Threads,
     ) -> HostArray | None:
         """The forward pass, or None if the call is not plain. `integers` are on the host."""
-        blank, layout, reduction, policy, ignore_id, normalize, _ = call[3:]
+        blank, layout, reduction, policy, ignore_id, normalize = call[3:9]
         is_plain = (
             type(blank) is type(ignore_id) is int
             and type(layout) is type(reduction) is type(policy) is str
@@ -103,7 +103,7 @@ class PlainLoss:
         weight = 1.0 if reduction == "sum" else 1 / len(logits)
         inputs = logits, *integers, blank, ignore_id
         results = native.plain_loss(
-            build, threads, UNCHECKED_BYTES, *inputs, gradient, weight, normalize
+            build, threads, UNCHECKED_BYTES, *inputs, gradient, weight, mode_of(*options_of(call))
         )
         if results is None:
             return None
@@ -128,6 +128,11 @@ class GpuLoss:
     def __init__(self, objective: Objective, module: Module, memory: DeviceMemory) -> None:
         self._objective = objective
         self._kernel = cuda.CudaLoss(module, memory, objective.problem, objective.layout == "TBV")
+
+    def exchange_workspace(self, workspace: Array) -> Array:
+        """An autograd that takes it, and returns it for each backward pass, can free it early."""
+        before, self._kernel.workspace = self._kernel.workspace, workspace
+        return before
 
     def forward(self, logits: Array, want_gradient: bool) -> Array:
         objective = self._objective

@@ -129,6 +129,20 @@ def second_derivative_error() -> KernelError:
     )
 
 
+def options_of(call: LossArguments) -> tuple[bool, ...]:
+    """Those of the call's `Problem`, in the order of its fields."""
+    normalize = bool(call.normalize)
+    if not call.as_pytorch:
+        return normalize, call.posteriors, False, False, False
+    return (
+        normalize,
+        False,
+        not normalize,
+        call.reduction == "batch_mean",
+        call.infeasible == "zero",
+    )
+
+
 @dataclass(slots=True)
 class Objective:
     problem: Problem
@@ -157,7 +171,8 @@ class Objective:
     ) -> "Objective":
         """From what `read_problem` has made of a call whose options are valid."""
         reduction, policy = call.reduction, call.infeasible
-        problem.normalize, problem.posteriors = bool(call.normalize), call.posteriors
+        problem.normalize, problem.posteriors, *pytorchs = options_of(call)
+        problem.finds_normalized, problem.by_length, problem.zero_infinity = pytorchs
         divisor = 1
         if reduction == "batch_mean":
             divisor = len(problem.frame_counts)
@@ -167,10 +182,10 @@ class Objective:
         if too_long:
             if policy == "raise":
                 raise feasibility.refusal(too_long)
-            if policy == "zero":
-                feasibility.warn(too_long)
-            else:
+            if policy == "inf":
                 infinite = [each.utterance for each in too_long]
+            elif not call.as_pytorch:
+                feasibility.warn(too_long)
             problem = feasibility.without(problem, too_long)
         weight = 1 / divisor if divisor else 0.0
         return cls(problem, call.layout, reduction != "none", divisor, weight, infinite)

@@ -1,5 +1,6 @@
 """A CTC problem after validation, which every kernel starts from, and its way into C++."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,12 @@ from xbackend._native.extension import default_threads, kernel_name, native
 
 Int32Array = npt.NDArray[np.int32]
 _FLOAT32 = np.dtype(np.float32)
+
+
+@functools.cache
+def mode_of(*options: bool) -> int:
+    """A problem's options as the kernels take them: a bit for each, in the order of its fields."""
+    return sum(each << bit for bit, each in enumerate(options))
 
 
 @dataclass(slots=True)
@@ -29,6 +36,16 @@ class Problem:
     blank: int
     normalize: bool = True  # whether the scores go through a softmax
     posteriors: bool = False  # whether the posteriors take the gradient's place
+    # These three are PyTorch's. An utterance of log-probabilities gets the softmax's gradient; each
+    # loss is divided by its target's length; and an infinite one counts as 0.
+    finds_normalized: bool = False
+    by_length: bool = False
+    zero_infinity: bool = False
+
+    @property
+    def mode(self) -> int:
+        pytorchs = self.finds_normalized, self.by_length, self.zero_infinity
+        return mode_of(self.normalize, self.posteriors, *pytorchs)
 
     @classmethod
     def unpacked(cls, packed: bytearray, batch: int, blank: int) -> "Problem":

@@ -1,16 +1,23 @@
 """`torch.nn.functional.ctc_loss`."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from xbackend._ctc import loss
+from xbackend._backends.torch_backend import ctc
+from xbackend._core.protocols.ctc import LossArguments
 from xbackend.errors import ArgumentError
 
 __all__ = ["ctc_loss"]
 
 _Reduction = Literal["none", "mean", "sum"]
-_REDUCTIONS = get_args(_Reduction)
+_REDUCTIONS = {"none": "none", "mean": "batch_mean", "sum": "sum"}
+_pytorchs_own = torch.nn.functional.ctc_loss  # `install` imports this module before it replaces it.
+
+
+class _Refusal(ArgumentError, RuntimeError):
+    """PyTorch raises a RuntimeError, which a program may catch to pass over a bad batch."""
 
 
 def ctc_loss(
@@ -24,8 +31,9 @@ def ctc_loss(
 ) -> torch.Tensor:
     """Return the value of `torch.nn.functional.ctc_loss`, which does not normalise its scores.
 
-    The gradient is the true one of that value. PyTorch's has the scores' exponential added, which
-    a `log_softmax` before the loss removes again. An infinite loss has a gradient of 0, not NaN.
+    An utterance of log-probabilities gets PyTorch's gradient, the softmax minus the posteriors,
+    which is the true one behind any normalisation. Any other gets the true one, minus the
+    posteriors. An infinite loss has a gradient of 0, not NaN.
 
     Args:
         log_probs: (T, B, V) scores, or (T, V) for one utterance.
@@ -46,10 +54,15 @@ def ctc_loss(
         >>> xb.dropin.torch_functional.ctc_loss(log_probs, torch.tensor([[1]]), [2], [1])
         tensor(0.2877)
     """
-    if isinstance(targets, torch.Tensor) and targets.is_floating_point():
-        targets = targets.long()  # as PyTorch does
-    options = blank, reduction, zero_infinity
-    return with_pytorchs_options(log_probs, targets, input_lengths, target_lengths, *options, False)
+    given = log_probs, targets, input_lengths, target_lengths
+    if has_torch_function_variadic(*given):
+        options = {"blank": blank, "reduction": reduction, "zero_infinity": zero_infinity}
+        return handle_torch_function(ctc_loss, given, *given, **options)
+    return with_pytorchs_options(*given, blank, reduction, zero_infinity, False)
+
+
+# TorchScript compiles this in the function's place.
+vars(ctc_loss)["__prepare_scriptable__"] = lambda: _pytorchs_own
 
 
 def _flat(lengths: Any) -> torch.Tensor:
@@ -68,28 +81,23 @@ def with_pytorchs_options(
     normalize: bool,
 ) -> torch.Tensor:
     """What this function and the `CTCLoss` drop-in share."""
+    given = scores, targets, input_lengths, target_lengths
+    if normalize and has_torch_function_variadic(*given):
+        settings = blank, reduction, zero_infinity, normalize
+        return handle_torch_function(with_pytorchs_options, given, *given, *settings)
     if reduction not in _REDUCTIONS:
-        raise ArgumentError(f"reduction is {reduction!r}. Use one of {_REDUCTIONS}.")
-    unbatched = scores.dim() == 2
-    target_lengths = _flat(target_lengths)
-    if unbatched and targets.dim() == 1:
-        targets = targets.unsqueeze(0)
-    sums_in_kernel = reduction == "sum" and not zero_infinity
-    losses = loss.ctc_loss(
-        scores.unsqueeze(1) if unbatched else scores,
-        targets,
-        _flat(input_lengths),
-        target_lengths,
-        blank=blank,
-        layout="TBV",
-        reduction="sum" if sums_in_kernel else "none",
-        infeasible="inf",
-        normalize=normalize,
-    )
-    if sums_in_kernel:
-        return losses
-    if zero_infinity:
-        losses = losses.masked_fill(losses.isposinf(), 0)
-    if reduction == "mean":
-        return (losses / target_lengths.to(losses).clamp(min=1)).mean()
-    return losses if reduction == "none" and not unbatched else losses.sum()
+        raise ArgumentError(f"reduction is {reduction!r}. Use one of {tuple(_REDUCTIONS)}.")
+    if ctc.has_no_kernel(scores):
+        log_probs = scores.log_softmax(-1) if normalize else scores
+        return _pytorchs_own(log_probs, *given[1:], blank, reduction, zero_infinity)
+    if isinstance(targets, torch.Tensor) and targets.is_floating_point():
+        targets = targets.long()  # PyTorch does too.
+    if unbatched := scores.dim() == 2:
+        scores, targets = scores.unsqueeze(1), targets[None] if targets.dim() == 1 else targets
+    reduced = "sum" if unbatched and reduction == "none" else _REDUCTIONS[reduction]
+    options = blank, "TBV", reduced, "zero" if zero_infinity else "inf", -1, normalize, False, True
+    call = LossArguments(targets, _flat(input_lengths), _flat(target_lengths), *options)
+    try:
+        return ctc.loss(scores, call)
+    except ArgumentError as error:
+        raise _Refusal(*error.args) from None

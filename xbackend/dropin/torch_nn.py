@@ -4,22 +4,19 @@ from typing import Any, Literal
 
 import torch
 
-from xbackend.dropin.torch_functional import with_pytorchs_options
+from xbackend.dropin.torch_functional import ctc_loss, with_pytorchs_options
 
 __all__ = ["CTCLoss"]
 
 
 class CTCLoss(torch.nn.CTCLoss):
-    """As `torch.nn.CTCLoss`, but for two things.
-
-    By default scores are normalised inside: log-probabilities are unchanged by that, and any other
-    scores count as logits. An infinite loss has a gradient of 0, not NaN.
+    """As `torch.nn.CTCLoss`, on `torch_functional.ctc_loss`.
 
     Args:
         blank: The blank's class.
         reduction: "none", "sum", or "mean": the mean of each loss over its target's length.
         zero_infinity: Whether an infinite loss, as of a target that does not fit, counts as 0.
-        normalize: If false, the scores are taken as they are, which gives PyTorch's value for any.
+        normalize: If true, the scores are logits, and no `log_softmax` is needed before the loss.
 
     Example:
         >>> import torch
@@ -29,7 +26,7 @@ class CTCLoss(torch.nn.CTCLoss):
         0.288
     """
 
-    normalize = True  # for modules that were pickled without it
+    normalize = True  # A module that was pickled without it did normalise.
 
     def __init__(
         self,
@@ -37,7 +34,7 @@ class CTCLoss(torch.nn.CTCLoss):
         reduction: Literal["none", "mean", "sum"] = "mean",
         zero_infinity: bool = False,
         *,
-        normalize: bool = True,
+        normalize: bool = False,
     ) -> None:
         super().__init__(blank, reduction, zero_infinity)
         self.normalize = normalize
@@ -46,5 +43,26 @@ class CTCLoss(torch.nn.CTCLoss):
         self, log_probs: torch.Tensor, targets: Any, input_lengths: Any, target_lengths: Any
     ) -> torch.Tensor:
         """The loss of (T, B, V) or (T, V) scores, for padded or flat targets."""
-        options = self.blank, self.reduction, self.zero_infinity, self.normalize
-        return with_pytorchs_options(log_probs, targets, input_lengths, target_lengths, *options)
+        given = log_probs, targets, input_lengths, target_lengths
+        if self.normalize:
+            return with_pytorchs_options(
+                *given, self.blank, self.reduction, self.zero_infinity, True
+            )
+        return ctc_loss(*given, self.blank, self.reduction, self.zero_infinity)
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        """TorchScript compiles this in the module's place."""
+        kind = _OfLogits if self.normalize else torch.nn.CTCLoss
+        return kind(self.blank, self.reduction, self.zero_infinity)
+
+
+class _OfLogits(torch.nn.CTCLoss):
+    def forward(
+        self,
+        logits: torch.Tensor,
+        targets: torch.Tensor,
+        input_lengths: torch.Tensor,
+        target_lengths: torch.Tensor,
+    ) -> torch.Tensor:
+        given = logits.log_softmax(-1), targets, input_lengths, target_lengths
+        return torch.nn.functional.ctc_loss(*given, self.blank, self.reduction, self.zero_infinity)

@@ -11,6 +11,7 @@ from chainer import functions
 from xbackend._backends.chainer_backend import arrays, models, multi_tensor, replicas
 from xbackend._backends.chainer_backend.parallel_updater import run_round
 from xbackend._backends.chainer_backend.replicas import Replica, is_buffer, sent
+from xbackend._core import cupy_arrays
 from xbackend._core.devices import Device
 from xbackend._core.protocols import Array
 from xbackend._core.protocols.distributed import Communicator
@@ -90,7 +91,8 @@ class ChainerEngine:
                 link, attribute = self._slots[replica][name]
                 buffer = multi_tensor.detach(getattr(link, attribute))
                 if name not in borrowed and multi_tensor.fits(buffer, value):
-                    chainer.backend.copyto(buffer, value)
+                    with cupy_arrays.reading(value):
+                        chainer.backend.copyto(buffer, value)
                 else:
                     setattr(link, attribute, sent(value, device))
 
@@ -142,7 +144,8 @@ class ChainerEngine:
             for original, own in zip(self._replicated[0], self._replicated[replica], strict=True):
                 if (gradient := own.grad) is not None:
                     wide = np.promote_types(gradient.dtype, np.float32)
-                    gradient = first.send(gradient).astype(wide, copy=False)
+                    with cupy_arrays.reading(gradient):
+                        gradient = first.send(gradient).astype(wide, copy=False)
                     key = id(original)
                     totals[key] = totals[key] + gradient if key in totals else gradient
         self._clear(replica)

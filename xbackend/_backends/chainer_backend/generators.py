@@ -1,5 +1,6 @@
 """The `Generators` protocol for Chainer, which draws from NumPy, and on GPUs from CuPy."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ def initial_seed() -> int:
 
 
 def get_state(devices: Sequence[Device]) -> dict[int | None, Any]:
-    """`reseed` replaces a GPU's generator, so keeping the old one keeps its state."""
+    """`reseed` puts ours in place of a GPU's generator, so keeping that one keeps its state."""
     generators = {}
     for device in devices:
         if device.type == "cuda":
@@ -32,9 +33,15 @@ def set_state(state: dict[int | None, Any]) -> None:
             cuda.cupy.random.set_random_state(generator)
 
 
+@functools.cache
+def _own_generator(index: int | None) -> Any:
+    """It is counter-based, so that seeding it sets up no table of states."""
+    return cuda.cupy.random.RandomState(0, cuda.cupy.cuda.curand.CURAND_RNG_PSEUDO_PHILOX4_32_10)
+
+
 def reseed(value: int, device: Device) -> None:
     if device.type == "cuda":
-        # Counter-based, so that a new generator sets up no table of states.
-        method = cuda.cupy.cuda.curand.CURAND_RNG_PSEUDO_PHILOX4_32_10
         with cuda.Device(device.index):
-            cuda.cupy.random.set_random_state(cuda.cupy.random.RandomState(value, method))
+            generator = _own_generator(device.index)
+            generator.seed(value)
+            cuda.cupy.random.set_random_state(generator)

@@ -58,7 +58,7 @@ def sent(value: Any, device: chainer.backend.Device) -> Any:
     """A copy that shares no memory with `value`."""
     if not isinstance(value, chainer.get_array_types()):
         return value
-    with chainer.using_device(device):
+    with chainer.using_device(device), cupy_arrays.reading(value):
         moved = device.send(value)
         return moved.copy() if moved is value else moved
 
@@ -110,7 +110,7 @@ class Replica:
                     copied.cleargrad()
                     copied.array = original.array
             elif multi_tensor.fits(copied.array, original.array):
-                with chainer.using_device(self.device):
+                with chainer.using_device(self.device), cupy_arrays.reading(original.array):
                     copied.copydata(original)
             else:  # `copydata` would make an array of the configured dtype, not the original's.
                 copied.array = sent(original.array, self.device)

@@ -15,6 +15,7 @@ from xbackend._ctc import arguments, decoding
 _HALF = (torch.float16, torch.bfloat16)
 _INDICES = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 _FLOATS = (torch.float32, torch.float64, *_HALF)
+_RECORDING = torch._C._TorchDispatchModeKey.PROXY
 
 threads = ctc_autograd.threads
 
@@ -53,12 +54,28 @@ def _prepared(logits: torch.Tensor) -> tuple[torch.Tensor, bool]:
     traced = torch.compiler.is_compiling() or torch._C._is_tracing() or ctc_compiled.in_transform()
     # PyTorch 2.7 traces the installed drop-in without saying that it is compiling.
     traced = traced or (type(logits) is not torch.Tensor and is_fake(logits))
+    traced = traced or torch._C._get_dispatch_mode(_RECORDING) is not None  # That is `make_fx`.
     if logits.dtype is not torch.float32:
         _check_dtype(logits)
         # A gradient that is made before its scale is known would underflow in half precision.
         if logits.dtype in _HALF and (logits.is_cpu or traced):
             logits = logits.float()
     return logits, traced
+
+
+def has_no_kernel(logits: torch.Tensor) -> bool:
+    """Whether only PyTorch's operator can serve: there is no data, or no Python at the replay."""
+    if torch.compiler.is_compiling():
+        return False
+    if torch._C._is_tracing():  # The trace must run where there is no Python.
+        return logits.dtype not in _HALF
+    if logits.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True
+    if type(logits) is torch.Tensor:
+        return not logits.is_cpu and logits.device.type in ("meta", "xla", "lazy")
+    is_wrapper = type(logits).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_wrapper = is_wrapper and (logits.is_cpu or logits.is_cuda)
+    return (is_wrapper or logits.is_meta) and not is_fake(logits)
 
 
 def loss(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:

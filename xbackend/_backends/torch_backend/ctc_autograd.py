@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from xbackend._backends.torch_backend import ctc_log_softmax, gpu
+from xbackend._backends.torch_backend import gpu
 from xbackend._core.protocols.ctc import LossArguments, Threads
-from xbackend._ctc.forward_backward import Kernel, for_device, on_host
+from xbackend._ctc.forward_backward import GpuLoss, Kernel, for_device, on_host
 from xbackend._ctc.loss import Objective, second_derivative_error
 
 _threads = functools.cache(Threads)
@@ -35,19 +35,37 @@ def backward(kernel: Kernel, logits: torch.Tensor, incoming: torch.Tensor) -> to
     return kernel.backward(logits, incoming)
 
 
+def scaled(gradient: torch.Tensor, incoming: torch.Tensor, layout: str) -> torch.Tensor:
+    """From the gradient for an incoming one of 1, by PyTorch's own operations."""
+    scale = incoming.reshape((1, -1, 1) if layout == "TBV" else (-1, 1, 1))
+    return torch.where(gradient == 0, gradient, gradient * scale)
+
+
 class CtcLoss(torch.autograd.Function):
     """Ties a loss that has been computed to the graph."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, computed: tuple[torch.Tensor, Kernel]) -> Any:
-        value, ctx.kernel = computed
-        ctx.save_for_backward(logits)
+    def forward(ctx: Any, logits: torch.Tensor, computed: tuple[Any, Kernel, str]) -> Any:
+        value, ctx.kernel, ctx.layout = computed
+        if type(ctx.kernel) is GpuLoss:  # As a saved tensor, the workspace goes with the graph.
+            ctx.save_for_backward(logits, ctx.kernel.exchange_workspace(None))
+        else:
+            ctx.save_for_backward(logits)
         return value
 
     @staticmethod
     def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (logits,) = ctx.saved_tensors
-        return final(backward(ctx.kernel, logits, incoming), logits, incoming), None
+        logits, *workspace = ctx.saved_tensors
+        if workspace:
+            ctx.kernel.exchange_workspace(*workspace)
+        if torch._C._has_storage(incoming):
+            gradient = backward(ctx.kernel, logits, incoming)
+        else:  # Under `is_grads_batched` it stands for several, which no kernel can read.
+            ones = torch.ones(incoming.shape, dtype=incoming.dtype, device=incoming.device)
+            gradient = scaled(backward(ctx.kernel, logits, ones), incoming, ctx.layout)
+        if workspace:
+            ctx.kernel.exchange_workspace(None)
+        return final(gradient, logits, incoming), None
 
 
 # What `CtcLoss.apply` comes to outside `torch.func`. Finding that out is a tenth of a small call.
@@ -57,10 +75,7 @@ _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
 def with_autograd(logits: torch.Tensor, call: LossArguments) -> torch.Tensor:
     logits = _unwrap_if_dead(logits)
-    computed = forward(logits, call, True)
-    if not call.normalize:
-        ctc_log_softmax.correct_rounding(logits)
-    return _apply(logits, computed)
+    return _apply(logits, (*forward(logits, call, True), call.layout))
 
 
 class CtcGradient(torch.autograd.Function):

@@ -18,7 +18,7 @@ torch.library.define(
     _NAME,
     "(Tensor logits, Tensor[] targets, bool rows, Tensor? input_lengths, Tensor? target_lengths, "
     "SymInt blank, str layout, str reduction, str infeasible, SymInt ignore_id, bool want_gradient,"
-    " bool normalize=True, bool posteriors=False) -> (Tensor, Tensor)",
+    " bool normalize=True, bool posteriors=False, bool as_pytorch=False) -> (Tensor, Tensor)",
     tags=() if _UNSAFE is None else (_UNSAFE,),
 )
 
@@ -57,14 +57,13 @@ def _run_mapped(info: Any, axes: tuple[Any, ...], *given: Any) -> Any:
 def _keep_gradient(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
     ctx.save_for_backward(inputs[0], output[1])
     ctx.mark_non_differentiable(output[1])
-    ctx.time_major = "TBV" in inputs[6:7]
+    ctx.layout = inputs[6]
     ctx.rows = len(inputs[1])
 
 
 def _backward(ctx: Any, incoming: torch.Tensor, _: Any) -> tuple[Any, ...]:
     logits, gradient = ctx.saved_tensors
-    scale = incoming.reshape((1, -1, 1) if ctx.time_major else (-1, 1, 1))
-    scaled = torch.where(gradient == 0, gradient, gradient * scale)
+    scaled = ctc_autograd.scaled(gradient, incoming, ctx.layout)
     others = [None] * (len(ctx.needs_input_grad) - 2)
     return ctc_autograd.final(scaled, logits), [None] * ctx.rows, *others
 
@@ -113,7 +112,7 @@ def run(logits: torch.Tensor, call: LossArguments) -> tuple[torch.Tensor, torch.
     options = call.blank, call.layout, call.reduction, call.infeasible, call.ignore_id
     # Under `vmap`, a tensor does not tell whether the one that it wraps requires a gradient.
     differentiable = (logits.requires_grad or in_transform()) and torch.is_grad_enabled()
-    modes = differentiable or call.posteriors, call.normalize, call.posteriors
+    modes = differentiable or call.posteriors, call.normalize, call.posteriors, call.as_pytorch
     rest = targets, rows, *lengths, *options, *modes
     if in_transform() and not call.posteriors:
         return _Transformed.apply(logits, rest)

@@ -48,6 +48,12 @@ def _refuse_sharded(model: nn.Module) -> None:
         )
 
 
+def _has_bfloat16(gpu: Device) -> bool:
+    """By default PyTorch counts its emulation too, in which a V100 or a T4 crawls."""
+    with torch.cuda.device(gpu.index):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def _is_ordinary(buffer: torch.Tensor | None) -> bool:
     return buffer is None or not (
         is_lazy(buffer) or buffer.is_quantized or models.why_unwritable(buffer)
@@ -91,7 +97,7 @@ class TorchEngine:
     ) -> None:
         (device,) = devices
         _refuse_sharded(model)
-        if precision == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        if precision == "bfloat16" and device.type == "cuda" and not _has_bfloat16(device):
             raise ArgumentError(f"{device} has no bfloat16. Use precision='float16' or 'float32'.")
         moves = any(arrays.device_of(each) != device for each in model.parameters())
         models.move(models.unwrap(model), device)

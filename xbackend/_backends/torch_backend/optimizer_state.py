@@ -1,5 +1,6 @@
 """The `OptimizerState` protocol for PyTorch."""
 
+import contextlib
 import inspect
 import sys
 from typing import Any
@@ -101,9 +102,10 @@ def restore(model: nn.Module, optimizer: optim.Optimizer, saved: dict[str, Any])
                 step = {"step": state[name]["step"]} if counts_steps else {}
                 packed["state"][number] = {**step, **slots}
                 restored.append((parameter, slots))
-    optimizer.load_state_dict(packed)
-    # PyTorch has cast every tensor to its parameter's dtype, which changes those, such as NAdam's
-    # product, that had one of their own. It has also garbled any string.
+    with getattr(optim, "preserve_state_dtype_on_load", contextlib.nullcontext)():
+        optimizer.load_state_dict(packed)
+    # A PyTorch without that has cast every tensor to its parameter's dtype, which changes those,
+    # such as NAdam's product, that had one of their own. It has also garbled any string.
     for parameter, slots in restored:
         live = optimizer.state.get(parameter) or {}
         for key, value in slots.items():

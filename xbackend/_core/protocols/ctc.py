@@ -20,6 +20,8 @@ class LossArguments(NamedTuple):
     ignore_id: int
     normalize: bool = True
     posteriors: bool = False  # `ctc_posteriors` is the caller
+    # A drop-in for PyTorch's is. "batch_mean" and "zero" then mean its "mean" and zero_infinity.
+    as_pytorch: bool = False
 
 
 class Threads(NamedTuple):

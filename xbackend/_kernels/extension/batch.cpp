@@ -181,6 +181,24 @@ void compute_losses(Batch& batch, double* losses) {
   });
 }
 
+std::vector<double> normalize_where_normalized(Batch& batch) {
+  std::vector<double> added(batch.utterances.size());
+  double numbers = 0;
+  for (const Utterance& each : batch.utterances) numbers += each.frames * (each.classes + 32.0);
+  run_tasks(batch.threads, workers_for(numbers, batch), added.size(), [&](size_t index, int) {
+    Utterance& utterance = batch.utterances[index];
+    const double sum = batch.kernels->log_of_sums(utterance);
+    utterance.normalize = utterance.with_softmax = sum == sum;
+    added[index] = utterance.normalize ? sum : 0;
+  });
+  return added;
+}
+
+void clear_gradient(Utterance utterance, size_t number_bytes) {
+  utterance.frames = 0;
+  clear_padding(utterance, number_bytes);
+}
+
 void compute_alignments(Batch& batch, double* losses, int32_t* states, double* log_probabilities) {
   fast_then_wide(batch, losses, 0, [&](const Schedule& schedule) {
     size_t bytes = 0;

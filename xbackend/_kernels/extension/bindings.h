@@ -1,8 +1,7 @@
-// What the operations' Python functions share. Include it first, since it picks the stable ABI.
+// What the operations' Python functions share. Include it first, as Python.h requires.
 // They trust no argument: whatever Python passes, every access stays in bounds.
 #pragma once
 
-#define Py_LIMITED_API 0x030A0000
 #include "_native/cpu/arrays.h"
 
 #include <string>

@@ -35,6 +35,7 @@ namespace {
 #include "_native/cpu/exponential.h"
 #include "_native/cpu/softmax.h"
 #include "_native/cpu/exact_sum.h"
+#include "_kernels/loss/normalization.h"
 #include "_kernels/loss/emissions.h"
 #include "_kernels/loss/lattice.h"
 #include "_kernels/loss/wide.h"
@@ -68,6 +69,7 @@ constexpr AlignKernel kAlign = {kDigits, Viterbi<R, kDigits + 1>::workspace_byte
 
 template <class R>
 constexpr Kernels kKernels = {
+    log_of_sums<R>,
     is_short<R>,
     kLoss<ShortLoss>,
     kLoss<Loss<ScaledLattice<R>, Emissions<R>>>,

@@ -49,6 +49,7 @@ struct AlignKernel {
 };
 
 struct Kernels {
+  double (*log_of_sums)(const Utterance&);  // NaN unless its frames are log-probabilities
   bool (*is_short)(const Utterance&);  // if so, `short_loss` is tried before `fast_loss`
   LossKernel short_loss, fast_loss, wide_loss;
   AlignKernel align[3];

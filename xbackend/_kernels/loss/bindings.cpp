@@ -1,6 +1,8 @@
 // The loss's Python functions.
 #include "_kernels/extension/bindings.h"
 
+#include <algorithm>
+#include <cfloat>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -19,30 +21,47 @@ void attach_gradient(Batch& batch, const Array& gradient, const Array& logits) {
   }
 }
 
+// The bits of `mode_of`, in problem.py.
+enum { kNormalize = 1, kPosteriors = 2, kFindsNormalized = 4, kByLength = 8, kZeroInfinity = 16 };
+
 // The last arguments of `loss`, which it calls with the batch.
 struct Request {
   PyObject* output;  // the gradient's array, or None
   double weight;
-  int normalize, posteriors;
+  int flags;
 
   void operator()(Batch& batch, const Array& logits, double* losses) const {
     std::optional<Array> gradient;
     if (output != Py_None) gradient.emplace(output, "gradient", 'f', 3);
     if (gradient) attach_gradient(batch, *gradient, logits);
+    const auto divisor = [&](const Utterance& each) {
+      return flags & kByLength ? std::max(each.label_count, 1) : 1;
+    };
     for (Utterance& utterance : batch.utterances) {
-      utterance.weight = posteriors ? -1 : weight;
-      utterance.normalize = normalize;
-      utterance.with_softmax = normalize && !posteriors;
+      utterance.weight = flags & kPosteriors ? -1 : weight / divisor(utterance);
+      utterance.normalize = flags & kNormalize;
+      utterance.with_softmax = utterance.normalize && !(flags & kPosteriors);
     }
     const WithoutGil released;
+    std::vector<double> added;
+    if (flags & kFindsNormalized) added = normalize_where_normalized(batch);
     compute_losses(batch, losses);
+    for (size_t b = 0; b < batch.utterances.size(); ++b) {
+      double loss = losses[b] - (added.empty() ? 0 : added[b]);
+      const double largest = batch.number_bytes == 4 ? FLT_MAX : DBL_MAX;
+      if (flags & kZeroInfinity && loss > largest) {
+        clear_gradient(batch.utterances[b], batch.number_bytes);
+        loss = 0;
+      }
+      losses[b] = loss / divisor(batch.utterances[b]);
+    }
   }
 };
 
 PyObject* loss(PyObject* arguments) {
   Request request;
-  return run_on_batch(arguments, "Odpp", std::cref(request), &request.output, &request.weight,
-                      &request.normalize, &request.posteriors);
+  return run_on_batch(arguments, "Odi", std::cref(request), &request.output, &request.weight,
+                      &request.flags);
 }
 
 template <class T>
@@ -58,10 +77,10 @@ PyObject* plain_loss(PyObject* arguments) {
   Dimensions sizes;
   Request request = {};
   PyObject *logits_object, *targets, *input_lengths, *target_lengths;
-  if (!PyArg_ParseTuple(arguments, "s(ip)nOOOOnLOdp", &settings.build, &settings.threads,
+  if (!PyArg_ParseTuple(arguments, "s(ip)nOOOOnLOdi", &settings.build, &settings.threads,
                         &settings.shares_openmp, &settings.memory_limit, &logits_object, &targets,
                         &input_lengths, &target_lengths, &sizes.blank, &sizes.ignore_id,
-                        &request.output, &request.weight, &request.normalize)) {
+                        &request.output, &request.weight, &request.flags)) {
     if (!PyErr_ExceptionMatches(PyExc_OverflowError)) return nullptr;
     PyErr_Clear();
     return Py_BuildValue("");

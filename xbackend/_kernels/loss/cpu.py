@@ -29,15 +29,29 @@ def loss_and_gradient(
     """
     losses = np.empty(len(logits))
     gradient, weight = (None, 0.0) if weight is None else (_new_gradient(logits), weight)
-    options = weight, problem.normalize, problem.posteriors
-    if not run_native("loss", threads, logits, problem, losses, gradient, *options):
+    if not run_native("loss", threads, logits, problem, losses, gradient, weight, problem.mode):
         if gradient is not None:
             gradient[...] = 0
         for b, target in enumerate(problem.targets()):
             real = b, slice(problem.frame_counts[b])
             rows = None if gradient is None else gradient[real]
-            losses[b] = _in_numpy(logits[real], target, problem, rows, weight)
+            divisor = max(len(target), 1) if problem.by_length else 1
+            loss = _in_numpy(logits[real], target, problem, rows, weight / divisor)
+            if problem.zero_infinity and loss > np.finfo(logits.dtype).max:
+                loss = 0
+                if rows is not None:
+                    rows[...] = 0
+            losses[b] = loss / divisor
     return losses, gradient
+
+
+def _is_normalized(scores: HostArray, blank: int) -> bool:
+    """The rule of normalization.h."""
+    narrow = scores[:, blank].astype(np.float32)
+    bits, is_narrow = narrow.view(np.uint32), narrow == scores[:, blank]
+    halves = [is_narrow & (bits % 2**16 == 0), is_narrow & (bits % 2**13 == 0)]
+    allowed = np.select(halves, [1.5 * 2**-5, 1.5 * 2**-8], 2**-14) + scores.shape[1] * 2**-24
+    return bool((abs(np.exp(scores).sum(axis=1, dtype=np.float64) - 1) <= allowed).all())
 
 
 def rescale(
@@ -79,14 +93,15 @@ def _in_numpy(
             gradient[...] = math.nan if lattice.has_nan else 0
             return value
         numbers, following = lattice.numbers, lattice.start()
+        is_normalized = problem.finds_normalized and _is_normalized(logits, problem.blank)
         for frame, scores in lattice.backwards():
             following = lattice.spread(following, numbers.add, lattice.may_skip[::-1])
             posteriors = np.exp(numbers.decode(scores + following[::-1] - lattice.total))
             row = np.zeros(logits.shape[1])
             row[lattice.distinct] = np.bincount(lattice.columns, posteriors / posteriors.sum())
-            if problem.normalize and not problem.posteriors:
+            if is_normalized or (problem.normalize and not problem.posteriors):
                 gaps = logits[frame].astype(np.float64) - lattice.peaks[frame]
-                row -= np.exp(gaps - lattice.log_totals[frame])
+                row -= (terms := np.exp(gaps)) / terms.sum()
                 # The row sums to 0, and its other entries have more digits than the best class's.
                 row[gaps.argmax()] = 0
                 row[gaps.argmax()] = -row.sum()

@@ -83,21 +83,29 @@ def _plan(problem: Problem) -> tuple[bytes, int, int]:
 
 
 class CudaLoss:
-    """One batch's loss on a GPU, and then its gradient. It never waits for the GPU."""
+    """One batch's loss on a GPU, and then its gradient. It never waits for the GPU.
 
-    __slots__ = ("_fields", "_memory", "_module", "_problem", "_sizes", "_time_major", "_workspace")
+    Between the two, the caller may keep the `workspace`, and bring it back at another address.
+    """
+
+    __slots__ = ("_fields", "_memory", "_module", "_problem", "_sizes", "_time_major", "workspace")
 
     def __init__(
         self, module: Module, memory: DeviceMemory, problem: Problem, time_major: bool = False
     ) -> None:
         self._module, self._memory, self._problem = module, memory, problem
         self._time_major = time_major
+        self._fields: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
 
     def _strided(self, values: Array) -> tuple[int, ...]:
         first, second, classes = self._memory.strides(values)
         if self._time_major:
             return self._memory.address(values), second, first, classes
         return self._memory.address(values), first, second, classes
+
+    def _inputs(self, logits: Array) -> tuple[int, ...]:
+        start, (offsets, sizes) = self._memory.address(self.workspace), self._fields
+        return *self._strided(logits), *[start + each for each in offsets], *sizes
 
     def forward(self, logits: Array, want_gradient: bool, divisor: int | None = None) -> Array:
         """Each utterance's loss, or with a `divisor` their sum over it."""
@@ -118,12 +126,10 @@ class CudaLoss:
         softmaxes = outcomes + _RECORD_BYTES * 2 * batch
         tables = softmaxes + _RECORD_BYTES * rows
         size = tables + _RECORD_BYTES * cells * (1 + want_gradient)
-        self._workspace = memory.empty((size,), "uint8")
+        self.workspace = memory.empty((size,), "uint8")
         result = memory.empty((batch,) if divisor is None else (), real)
-        start = memory.address(self._workspace)
-        places = start, start + outcomes, start + softmaxes, start + tables
-        modes = problem.blank, want_gradient, problem.normalize, problem.posteriors
-        self._fields = *places, batch, frames, classes, *modes
+        options = problem.blank, want_gradient, problem.mode
+        self._fields = (0, outcomes, softmaxes, tables), (batch, frames, classes, *options)
         self._sizes = batch, rows, classes, longest_target, real
         launches: list[Launch] = []
         if rows:
@@ -135,7 +141,7 @@ class CudaLoss:
         if batch:
             launches.append(("ctc_losses", batch, 1, max(threads, _SUM_THREADS), 0))
         output = memory.address(result), 0, divisor or 0, 0, 0, 0, 0, 0
-        fields = self._strided(logits) + self._fields + output
+        fields, start = self._inputs(logits) + output, memory.address(self.workspace)
         self._module.queue(memory.stream(), launches, fields, plan, start)
         return result
 
@@ -155,7 +161,7 @@ class CudaLoss:
             threads = _frame_threads(max(classes, longest_target))
             stride = 0 if is_scalar else memory.strides(incoming)[0]
             scale = memory.address(incoming), stride, divisor
-            fields = *self._strided(logits), *self._fields, *scale, *self._strided(result), tile
+            fields = *self._inputs(logits), *scale, *self._strided(result), tile
             launch = "ctc_gradient", rows, 1, threads, tile * _UNIT_BYTES
             self._module.queue(memory.stream(), [launch], fields)
         return result

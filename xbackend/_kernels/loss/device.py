@@ -72,6 +72,13 @@ def _user_chose_host() -> bool:
     return choice == "host"
 
 
+def _may_pass(error: Exception, memory: DeviceMemory) -> bool:
+    """Whether it is of the moment: a lack of memory, a graph's capture, or the framework's own."""
+    if isinstance(error, KernelError):
+        return "capture" in str(error).lower()
+    return isinstance(error, (MemoryError, RuntimeError, memory.out_of_memory))
+
+
 def _find_path(memory: DeviceMemory, dtype: str) -> GpuPath:
     if _user_chose_host():
         return GpuPath(None)
@@ -85,9 +92,9 @@ def _find_path(memory: DeviceMemory, dtype: str) -> GpuPath:
     try:
         module = cuda.load(memory.device.index or 0, dtype)
         _check_against_cpu(module, memory, dtype)
-    except (MemoryError, memory.out_of_memory):
-        raise  # says nothing about the kernel, so the next call tries again
     except Exception as error:
+        if _may_pass(error, memory):
+            raise  # It says nothing about the kernel, so the next call tries again.
         kind = "" if isinstance(error, KernelError) else f"{type(error).__name__}: "
         detail = f"{kind}{error}".rstrip(".")
         return GpuPath(None, f"The CUDA kernel failed its check. {detail}.", faulty=True)

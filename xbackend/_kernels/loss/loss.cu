@@ -15,14 +15,28 @@ constexpr bool kUsesLinear = sizeof(Real) == 4;
 
 struct Frame {
   // The softmax is e^(logit - best) / (1 + rest). With the 1 apart, a tiny `rest` keeps its digits.
+  // Scores that are taken as they are have a `rest` below 0, unless they are log-probabilities.
   Real best, rest;
 };
+
+// The bits of `mode_of`, in problem.py.
+enum { kNormalize = 1, kPosteriors = 2, kFindsNormalized = 4, kByLength = 8, kZeroInfinity = 16 };
+
+// The rule of normalization.h, for how far a frame's exponentials may sum from 1.
+__device__ Real allowed_gap(Real sample, long long classes) {
+  const float narrow = float(sample);
+  const unsigned bits = unsigned(Single::bits(narrow));
+  const float summed = classes / 16777216.f;
+  if (narrow != sample || bits << 19) return summed + 1.f / 16384;
+  return summed + (bits << 16 ? 1.5f / 256 : 1.5f / 32);
+}
 
 enum Status { kLinear, kInLogs, kNoAlignment, kNotANumber };
 
 struct Outcome {
   Linear total;
   Status status;
+  bool is_normalized;
   double loss;
 };
 
@@ -40,7 +54,7 @@ struct Batch {
   // An utterance has one table of InLogs, or one of Linear for each direction. For a gradient,
   // as many again follow, with the states of the blanks.
   InLogs* cells;
-  long long size, padded_frames, classes, blank, wants_gradient, normalize, posteriors;
+  long long size, padded_frames, classes, blank, wants_gradient, mode;
   // The loss writes `values`: one for each utterance, or if there is a divisor their sum over it.
   // The gradient reads its incoming gradient there.
   Real* values;
@@ -48,6 +62,10 @@ struct Batch {
   Strided<Logit> gradient;
   long long tile;  // the classes that fit in shared memory
 
+  __device__ bool has(int option) const { return mode & option; }
+  __device__ int length_divisor(Target target) const {
+    return has(kByLength) && target.length ? target.length : 1;
+  }
   __device__ Target target(int b) const {
     const int* const frame_counts = reinterpret_cast<const int*>(plan + 2 * size + 3);
     return {frame_counts + size + plan[1 + b], int(plan[2 + b] - plan[1 + b]), frame_counts[b]};
@@ -102,7 +120,7 @@ struct LogCells {
     return widen(batch.logits.row(b, at.frame)[batch.class_of(target, at.column)]);
   }
   __device__ Real best(Cursor at) const {
-    return batch.normalize ? batch.frames[b * batch.padded_frames + at.frame].best : 0;
+    return batch.has(kNormalize) ? batch.frames[b * batch.padded_frames + at.frame].best : 0;
   }
   __device__ InLogs read(Cursor at) const {
     return at.column == target.edge_column() ? cell(at) : InLogs::from_logit(logit(at), best(at));
@@ -167,26 +185,37 @@ extern "C" __global__ void __launch_bounds__(XB_FRAME_THREADS) ctc_frames(const 
   if (frame >= target.frames) return;
   const Row<const Logit> logits = batch.logits.row(b, frame);
 
-  // Scores that are taken as they are matter only in the target's classes.
-  const int count = batch.normalize ? int(batch.classes) : target.length + 1;
-  const auto score = [&](int i) {
-    return widen(logits[batch.normalize ? i : batch.class_of(target, i)]);
+  // The softmax of all classes, or of the target's, which are all that scores as they are need.
+  const auto softmax_of = [&](bool all) -> Frame {
+    const int count = all ? int(batch.classes) : target.length + 1;
+    const auto score = [&](int i) { return widen(logits[all ? i : batch.class_of(target, i)]); };
+    Real best = -infinity(), rest = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count; i += blockDim.x) best = fmax(best, score(i));
+    best = over_block(best, bests, [](Real x, Real y) { return fmax(x, y); });
+    if (!all && best == -infinity()) best = 0;
+    // NaN, +inf and a frame that is all -inf each make a gap NaN, and with it the sum.
+    int ties = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      const Real gap = score(i) - best;
+      ties += gap == 0;
+      rest += gap == 0 ? 0 : exp(gap);
+    }
+    rest = sum_over_block(rest, sums) + (sum_over_block(ties, counts) - 1);
+    return {best, all ? rest : rest * 0 - 1};
   };
-  Real best = -infinity(), rest = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < count; i += blockDim.x) best = fmax(best, score(i));
-  best = over_block(best, bests, [](Real x, Real y) { return fmax(x, y); });
-  if (!batch.normalize && best == -infinity()) best = 0;
-  // NaN, +inf and a frame that is all -inf each make a gap NaN, and with it the sum.
-  int ties = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    const Real gap = score(i) - best;
-    ties += gap == 0;
-    rest += gap == 0 ? 0 : exp(gap);
+  Frame softmax = softmax_of(batch.has(kNormalize | kFindsNormalized));
+  if (batch.has(kFindsNormalized)) {
+    const Real gap = exp(softmax.best) * (1 + softmax.rest) - 1;
+    // Every thread has the same numbers here, so the whole block takes the same branch.
+    if (!(fabs(gap) <= allowed_gap(widen(logits[batch.blank]), batch.classes))) {
+      __syncthreads();
+      softmax = softmax_of(false);
+    }
   }
-  rest = sum_over_block(rest, sums) + (sum_over_block(ties, counts) - 1);
-  if (threadIdx.x == 0) batch.frames[blockIdx.x] = {best, batch.normalize ? rest : rest * 0};
+  const Real best = softmax.best;
+  if (threadIdx.x == 0) batch.frames[blockIdx.x] = softmax;
   if (!kUsesLinear) return;
 
   Linear* const forward = batch.linear_table(b, target, false) + target.cell(frame, 0);
@@ -215,18 +244,23 @@ extern "C" __global__ void __launch_bounds__(XB_LATTICE_THREADS) ctc_lattice(con
 extern "C" __global__ void __launch_bounds__(XB_LATTICE_THREADS) ctc_losses(const Batch batch) {
   __shared__ double sums[kWarp];
   __shared__ double leasts[kWarp];
+  __shared__ int counts[kWarp];
   __shared__ bool is_last;
   __shared__ Neighbours<InLogs, XB_LATTICE_THREADS> neighbours;
   const int b = blockIdx.x;
   const Target target = batch.target(b);
 
+  const bool normalize = batch.has(kNormalize);
   double normalizer = 0;
+  int unnormalized = 0;
   const int first = threadIdx.x < XB_SUM_THREADS ? threadIdx.x : target.frames;
   for (int frame = first; frame < target.frames; frame += XB_SUM_THREADS) {
     const Frame softmax = batch.frames[b * batch.padded_frames + frame];
-    normalizer += batch.normalize ? log1p(double(softmax.rest)) : softmax.rest - softmax.best;
+    normalizer += normalize ? log1p(double(softmax.rest)) : softmax.rest * 0 - softmax.best;
+    unnormalized += softmax.rest < 0;
   }
   normalizer = sum_over_block(normalizer, sums);
+  unnormalized = sum_over_block(unnormalized, counts);
 
   // Every thread has the same numbers here, so the whole block takes the same branch.
   double loss = kUsesLinear ? -batch.outcomes[b].total.logarithm() : Linear::kTrusted;
@@ -245,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(XB_LATTICE_THREADS) ctc_losses(cons
       if (!cells.reversed) cells.total = total;
       if (cells.total.is_zero()) status = kNoAlignment;
     }
-    loss = (batch.normalize ? normalizer : 0) - cells.total.logarithm();
+    loss = (normalize ? normalizer : 0) - cells.total.logarithm();
     // The host does not wait for this kernel, so it cannot raise an error.
     if (batch.wants_gradient && status == kInLogs && cells.total.masks != 0 &&
         loses_a_mask(cells, leasts)) {
@@ -259,8 +293,10 @@ extern "C" __global__ void __launch_bounds__(XB_LATTICE_THREADS) ctc_losses(cons
     }
   }
   if (threadIdx.x == 0) {
+    if (batch.has(kZeroInfinity) && Real(loss) == infinity()) status = kNoAlignment, loss = 0;
     batch.outcomes[b].status = status;
-    batch.outcomes[b].loss = loss = loss < 0 && batch.normalize ? 0 : loss;
+    batch.outcomes[b].is_normalized = !unnormalized;
+    batch.outcomes[b].loss = loss = loss < 0 && normalize ? 0 : loss / batch.length_divisor(target);
     if (!batch.divisor) batch.values[b] = Real(loss);
     __threadfence();
     unsigned* const finished = reinterpret_cast<unsigned*>(batch.plan);
@@ -297,8 +333,9 @@ extern "C" __global__ void __launch_bounds__(XB_FRAME_THREADS) ctc_gradient(cons
   const Row<const Logit> logits = batch.logits.row(b, frame);
   const Frame softmax = batch.frames[blockIdx.x];
   const Real incoming = batch.values[b * batch.values_stride];
-  const Real scale = batch.divisor ? incoming / Real(batch.divisor) : incoming * 0;
-  const bool with_softmax = batch.normalize && !batch.posteriors;
+  const Real divisor = Real(batch.divisor * batch.length_divisor(target));
+  const Real scale = batch.divisor ? incoming / divisor : incoming * 0;
+  const bool with_softmax = batch.outcomes[b].is_normalized && !batch.has(kPosteriors);
   const Real inverse_sum = 1 / (1 + softmax.rest);
   const Posteriors states = {target, status == kLinear,
                              status == kLinear ? batch.outcomes[b].total : Linear::one(),
@@ -347,7 +384,7 @@ extern "C" __global__ void __launch_bounds__(XB_FRAME_THREADS) ctc_gradient(cons
         } else if (units != 0) {
           value -= Real(units) * per_unit;
         }
-        store(gradient[first + c], batch.posteriors ? 0 - value : scale * value);
+        store(gradient[first + c], batch.has(kPosteriors) ? 0 - value : scale * value);
       }
     }
   }
