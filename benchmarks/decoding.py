@@ -9,7 +9,9 @@ import json
 import os
 import resource
 import string
+import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -18,6 +20,7 @@ import decoding_contenders as contenders
 import numpy as np
 
 import xbackend as xb
+from xbackend._kernels.ngram.model import read_arpa
 
 MEMORY_LIMIT = 6 << 30
 DIGITS = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
@@ -147,6 +150,57 @@ def words(data):
         print_row(name, *cells, f"{times['ctc-beam-decoder'] / times['xbackend']:.1f}x")
 
 
+def write_token_model(path, sentences, order):
+    """Absolute discounting. The back-offs are roughly right, which is enough for a timing."""
+    counts = Counter(
+        tuple(marked[start : start + size])
+        for marked in (["<s>", *each, "</s>"] for each in sentences)
+        for size in range(1, order + 1)
+        for start in range(len(marked) - size + 1)
+    )
+    followers = Counter(key[:-1] for key in counts)
+    totals = counts | Counter({(): sum(count for key, count in counts.items() if len(key) == 1)})
+    sections = {size: [] for size in range(1, order + 1)}
+    for key, count in counts.items():
+        kept, left = (count - 0.7) / totals[key[:-1]], 0.7 * followers[key] / count or 1
+        sections[len(key)].append(f"{np.log10(kept):.4f} {' '.join(key)} {np.log10(left):.4f}")
+    lines = ["\\data\\", *(f"ngram {size}={len(each)}" for size, each in sections.items())]
+    for size, section in sections.items():
+        lines += [f"\\{size}-grams:", *section]
+    path.write_text("\n".join([*lines, "\\end\\"]), encoding="utf-8")
+    return xb.NGram(path)
+
+
+def token_models(data):
+    """A search with a model of tokens, beside a plain one."""
+    random = np.random.default_rng(0)
+    words, scores = read_arpa(data / "flashlight_200k_words.arpa").unigrams()
+    shares = np.exp(np.float64(scores)) * [word.isascii() and word.isalpha() for word in words]
+    drawn = random.choice(words, (3000, 12), p=shares / shares.sum())
+    sentence, _, letters = noisy_sentence(data)
+    spoken, _, capitals = digits(data)
+    cases = {
+        "Sentence, a 5-gram of letters": (sentence, letters, map("|".join, drawn), 5),
+        "Digits, a 5-gram of letters": (
+            *(spoken, capitals),
+            *(map("|".join, random.choice(DIGITS, (1000, 3))), 5),
+        ),
+    }
+    for classes in 500, 5000:
+        pieces = ["", *(f"{'▁' * (label % 2)}p{label}" for label in range(1, classes))]
+        text = random.choice(pieces[1:], (5000, 20)).tolist()
+        cases[f"V={classes}, a trigram of pieces"] = synthetic(classes), pieces, text, 3
+    print_header("Input", "plain, ms", "with the model, ms", "ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (utterances, tokens, text, order) in cases.items():
+            lm = write_token_model(Path(folder, "lm.arpa"), text, order)
+            runs = {
+                each: contenders.ours_with_words(utterances, tokens, lm=each) for each in (None, lm)
+            }
+            without, fused = race(runs, len(utterances))[1].values()
+            print_row(name, f"{without:.3g}", f"{fused:.3g}", f"{fused / without:.2f}x")
+
+
 def scaling(data):
     """What must not grow: the time with the number of hot words, and a chunk's with the stream."""
     utterances, _, tokens = digits(data)
@@ -177,7 +231,7 @@ def scaling(data):
 
 
 def main():
-    tables = {each.__name__: each for each in (plain, words, scaling)}
+    tables = {each.__name__: each for each in (plain, words, token_models, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables)
     only = parser.parse_args().only

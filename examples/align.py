@@ -1,7 +1,7 @@
 """Print the time of each word of a transcript in a recording, and draw the alignment.
 
 Write * in the transcript where it leaves speech out. Speech before its first word or after its last
-needs no *. The acoustic model is any CTC model with character labels that transformers can load.
+needs no *. The acoustic model is any CTC model that transformers can load.
 """
 
 import argparse
@@ -23,10 +23,11 @@ from transformers import AutoModelForCTC, AutoProcessor
 import xbackend as xb
 
 LEFT_OUT = "*"
-WILDCARD = -2  # No class has this id.
 # Attention costs the square of its input's length, so the model hears one piece at a time, with
 # some context on each side whose frames are dropped.
 PIECE_SECONDS, CONTEXT_SECONDS = 15, 2
+# One word with a slash or an extension, or anything that ends as a transcript's file does.
+PATH = re.compile(r"\S*[/\\]\S*|\S+\.[a-zA-Z]\w+|.*\.(txt|lab|text|trans)", re.IGNORECASE)
 MOST_WORDS_NAMED = 150  # More would overlap in the picture.
 
 
@@ -44,21 +45,16 @@ def read_recording(path: Path, rate: int) -> np.ndarray:
     return resample_poly(samples.mean(1), rate, own_rate).astype(np.float32)
 
 
-def spell(word: str, vocabulary: dict[str, int]) -> list[int]:
-    """Punctuation that the model lacks is dropped; anything else that it lacks is an error."""
-    labels = []
-    for character in word:
-        known = [
-            each for each in (character, character.upper(), character.lower()) if each in vocabulary
-        ]
-        if known:
-            labels.append(vocabulary[known[0]])
-        elif character.isalnum():
-            raise ValueError(
-                f"The model has no label for {character!r}, in {word!r}. Spell the word as it is "
-                "spoken, in the model's alphabet."
-            )
-    return labels
+def read_transcript(given: str) -> str:
+    """The words themselves, or those of a file."""
+    if os.path.isfile(given):
+        try:
+            return Path(given).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError(f"{given} is not UTF-8. Save the file as UTF-8.") from None
+    if PATH.fullmatch(given):
+        raise ValueError(f"There is no transcript at {given}. Pass a file, or the words in quotes.")
+    return given
 
 
 def run_in_pieces(samples: np.ndarray, model: Any, processor: Any) -> tuple[np.ndarray, float]:
@@ -81,43 +77,18 @@ def run_in_pieces(samples: np.ndarray, model: Any, processor: Any) -> tuple[np.n
     return np.concatenate(kept), hop / rate
 
 
-def spell_transcript(transcript: str, tokenizer: Any) -> list[tuple[str, list[int]]]:
-    """Each word or *, with its labels."""
-    vocabulary = tokenizer.get_vocab()
-    del vocabulary[tokenizer.word_delimiter_token]
-    spelt = [
-        (word, labels)
-        for word in re.findall(r"\*|[^\s*]+", transcript)
-        if (labels := [WILDCARD] if word == LEFT_OUT else spell(word, vocabulary))
-    ]
-    if all(word == LEFT_OUT for word, _ in spelt):
-        raise ValueError("The transcript has no words. Pass what is said, in quotes.")
-    return spelt
-
-
 def align(samples: np.ndarray, transcript: str, model: Any, processor: Any) -> list[Word]:
-    tokenizer = processor.tokenizer
-    spelt = spell_transcript(transcript, tokenizer)
     if len(samples) < processor.feature_extractor.sampling_rate / 10:
         raise ValueError("The recording is shorter than 0.1 s. Pass the whole of it.")
-    target: list[int] = []
-    places = []
-    for text, labels in spelt:
-        # A wildcard takes the space after it, since it may match nothing at all.
-        if target and target[-1] != WILDCARD:
-            target.append(tokenizer.word_delimiter_token_id)
-        places.append((text, slice(len(target), len(target) + len(labels))))
-        target += labels
     logits, seconds = run_in_pieces(samples, model, processor)
-    (alignment,) = xb.ctc_align(
-        logits[None], [target], blank=tokenizer.pad_token_id, free_ends=True, wildcard=WILDCARD
-    )
-    words = []
-    for text, place in places:
-        spans = alignment.spans[place]
-        confidence = float(np.mean([span.confidence for span in spans]))
-        words.append(Word(text, spans[0].start * seconds, spans[-1].end * seconds, confidence))
-    return words
+    tokenizer = processor.tokenizer
+    tokens = tokenizer.convert_ids_to_tokens(range(logits.shape[1]))
+    # The MMS aligner has a blank of its own. In the others, the padding token is the blank.
+    blank = tokens.index("<blank>") if "<blank>" in tokens else tokenizer.pad_token_id
+    (words,) = xb.ctc_align_text(logits[None], [transcript], tokens, blank=blank)
+    if all(word.text == LEFT_OUT for word in words):
+        raise ValueError("The transcript has no words. Pass what is said, in quotes.")
+    return [Word(w.text, w.start * seconds, w.end * seconds, w.confidence) for w in words]
 
 
 def draw(path: Path, samples: np.ndarray, rate: int, words: list[Word]) -> None:
@@ -157,9 +128,7 @@ def main() -> None:
     if not args.recording.is_file():
         parser.error(f"there is no recording {args.recording}")
     try:
-        transcript = args.transcript
-        if os.path.isfile(transcript):
-            transcript = Path(transcript).read_text(encoding="utf-8-sig")
+        transcript = read_transcript(args.transcript)
         processor = AutoProcessor.from_pretrained(args.model)
         model = AutoModelForCTC.from_pretrained(args.model)
         rate = processor.feature_extractor.sampling_rate
@@ -169,7 +138,7 @@ def main() -> None:
         for word in words:
             print(f"{word.start:.2f}\t{word.end:.2f}\t{word.confidence:.2f}\t{word.text}")
         draw(args.out, samples, rate, words)
-    except (ValueError, OSError, soundfile.SoundFileError) as error:
+    except (ValueError, OSError, xb.XBackendError, soundfile.SoundFileError) as error:
         sys.exit(f"error: {error}")
 
 

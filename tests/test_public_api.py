@@ -28,7 +28,10 @@ SIGNATURES = {
     "ctc_align": f"{CTC_INPUTS}, ignore_id=-1, free_ends=False, wildcard=None, "
     "wildcard_penalty=1.0",
     "CTCDecoder": "tokens=None, *, beam=32, nbest=1, blank=0, prune=10.0, lm=None, lm_weight=0.8, "
-    "word_bonus=1.5, hotwords=(), hotword_bonus=10.0",
+    "word_bonus=1.5, unknown_penalty=None, hotwords=(), hotword_bonus=None",
+    "CTCDecoder.replace": "self, **options",
+    "NGram": "path, *, unit=None",
+    "ctc_align_text": "logits, texts, tokens, input_lengths=None, *, blank=0, layout='BTV'",
     "CTCDecoder.__call__": "self, logits, input_lengths=None, *, layout='BTV'",
     "CTCDecoder.stream": "self",
     "CTCPrefixScorer": "logits, input_lengths=None, *, blank=0, eos=None, layout='BTV'",
@@ -91,7 +94,7 @@ DROP_INS = {
 ATTRIBUTES = {
     "Alignment": "path spans score",
     "Span": "label start end confidence",
-    "Hypothesis": "labels score ctc_score spans text words",
+    "Hypothesis": "labels score ctc_score lm_score spans text words",
     "Word": "text start end confidence",
     "Comparison": "ok layer quantity error skipped",
     "Device": "type index",
@@ -106,6 +109,7 @@ EXCEPTIONS = {
     "XBackendError": [Exception],
     "ArgumentError": [ValueError],
     "UnsupportedTypeError": [TypeError],
+    "ReadOnlyError": [AttributeError],
     "BackendMissingError": [ModuleNotFoundError],
     "BackendBrokenError": [ImportError],
     "DeviceError": [ValueError, RuntimeError],

@@ -17,12 +17,12 @@ from xbackend._core.placement import asarray, device, device_of, to_device
 from xbackend._core.registry import backend_of, resolve_backend
 from xbackend._core.seeding import seed
 from xbackend._core.selection import add_arguments, pick
-from xbackend._ctc.alignment import Alignment, Span, ctc_align
+from xbackend._ctc.alignment import Alignment, ctc_align
 from xbackend._ctc.beam_search import CTCDecoder
 from xbackend._ctc.decoding import ctc_greedy_decode
-from xbackend._ctc.hypothesis import Hypothesis, Word
 from xbackend._ctc.loss import ctc_loss, ctc_posteriors
 from xbackend._ctc.prefix_scoring import CTCPrefixScorer
+from xbackend._ctc.text_alignment import ctc_align_text
 from xbackend._distributed.launching import launch
 from xbackend._distributed.world import World
 from xbackend._params.access import (
@@ -33,6 +33,8 @@ from xbackend._params.access import (
     set_state,
     unwrap,
 )
+from xbackend._text.hypothesis import Hypothesis, Span, Word
+from xbackend._text.language_model import NGram
 from xbackend._tools.doctor import Finding, diagnose
 from xbackend._training.data.batches import Batches
 from xbackend._training.evaluation import Evaluation, predict
@@ -58,6 +60,7 @@ __all__ = [
     "InfeasibleTargetWarning",
     "LoadReport",
     "Loss",
+    "NGram",
     "Ratio",
     "SettingsWarning",
     "SkipBatch",
@@ -76,6 +79,7 @@ __all__ = [
     "check_split",
     "compare",
     "ctc_align",
+    "ctc_align_text",
     "ctc_greedy_decode",
     "ctc_loss",
     "ctc_posteriors",

@@ -13,6 +13,10 @@ class UnsupportedTypeError(XBackendError, TypeError):
     """An argument is of a type that the operation cannot take."""
 
 
+class ReadOnlyError(XBackendError, AttributeError):
+    """An attribute is set that cannot change."""
+
+
 class BackendMissingError(XBackendError, ModuleNotFoundError):
     """A framework is not installed."""
 

@@ -104,7 +104,7 @@ def parse_arguments() -> argparse.Namespace:
     add("checkpoint", type=Path, help="from either backend")
     add("inputs", type=Path, nargs="+", metavar="input", help="recordings, or one data folder")
     add("--out", type=Path, metavar="DIR", default=Path("decoded"), help="default: %(default)s")
-    add("--lm", type=Path, metavar="ARPA", help="a word n-gram model, plain or gzipped")
+    add("--lm", type=Path, metavar="ARPA", help="an n-gram model, plain or gzipped")
     add("--hotwords", nargs="+", default=[], help="words or phrases, or a file with one on a line")
     for name, kind in DECODER_OPTIONS.items():
         flag = "--" + name.replace("_", "-")

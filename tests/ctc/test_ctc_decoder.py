@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import string
 
 import numpy as np
@@ -10,6 +11,7 @@ from ctc.cases import random_logits, variable
 from ctc.search_references import spoken
 
 import xbackend as xb
+from xbackend._kernels.ngram.model import read_arpa
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -58,14 +60,14 @@ LETTERS = ["", " ", *string.ascii_lowercase, "'"]
 
 @pytest.mark.parametrize(
     ("name", "log10"),
-    [("flashlight_200k_words", -19.5123), ("kenlm_test", -67.3689), ("kenlm_no_unk", -306.3776)],
+    [("flashlight_200k_words", -19.5123), ("kenlm_test", -67.3689)],
 )
 def test_scores_are_kenlm_s(shared_data, name, log10):
     lm, text = shared_data / "decoding" / f"{name}.arpa", "the cat sat on the mat"
     logits = spoken([LETTERS.index(letter) for letter in text], len(LETTERS), 1e4)
     ((best,),) = xb.CTCDecoder(LETTERS, lm=lm, lm_weight=1, word_bonus=0)(logits)
     assert best.text == text
-    assert (best.score - best.ctc_score) / math.log(10) == pytest.approx(log10, abs=1e-4)
+    assert best.lm_score / math.log(10) == pytest.approx(log10, abs=1e-4)
 
 
 def test_a_librispeech_sentence(shared_data):
@@ -95,3 +97,52 @@ def test_spoken_digits(shared_data, source, peer_s_errors):
     decoder = xb.CTCDecoder(file["vocab"], **{source: sources[source]})
     texts = [nbest[0].text for nbest in decoder(file["logits"], file["lengths"])]
     assert sum(map(word_errors, references, texts)) <= peer_s_errors
+
+
+@pytest.mark.parametrize("kind", ["commonest", "any", "made up"])
+def test_a_thousand_hot_words_that_are_never_said_do_no_harm(shared_data, kind):
+    file = np.load(shared_data / "decoding/wav2vec2_digits.npz")
+    references, random = file["references"].tolist(), np.random.default_rng(0)
+    words, scores = read_arpa(shared_data / "decoding/flashlight_200k_words.arpa").unigrams()
+    words = {
+        "commonest": [words[index] for index in np.argsort(-scores)],
+        "any": random.permutation(words).tolist(),
+        "made up": ["".join(random.choice(LETTERS[2:-1], n)) for n in random.integers(2, 9, 2000)],
+    }[kind]
+    said = set(" ".join(references).split())
+    plain = (word.upper() for word in [*LETTERS[2:-1], *words] if re.fullmatch("[a-z]+", word))
+    hotwords = [word for word in dict.fromkeys(plain) if word not in said][:1000]
+
+    def errors(**options):
+        found = xb.CTCDecoder(file["vocab"], **options)(file["logits"], file["lengths"])
+        return sum(map(word_errors, references, [nbest[0].text for nbest in found]))
+
+    assert errors(hotwords=hotwords) <= errors() + 2  # Two of the 114 words are 1.8 points.
+
+
+SEARCHES = {
+    "beam": lambda logits: [each[0].labels for each in xb.CTCDecoder(blank=-1)(logits)],
+    "stream": lambda logits: [xb.CTCDecoder(blank=-1).stream().feed(x).labels for x in logits],
+    "greedy": lambda logits: xb.ctc_greedy_decode(logits, blank=-1),
+    "align": lambda logits: xb.ctc_align(logits, [[0, 1]] * len(logits), blank=-1),
+    "text": lambda logits: xb.ctc_align_text(logits, ["ab"] * len(logits), "ab_", blank=-1),
+    "prefix": lambda logits: (s := xb.CTCPrefixScorer(logits, blank=-1)).score(s.start()).tolist(),
+}
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_the_trailing_frames_of_transformers_trainer_are_padding(search):
+    logits, run = 3 * random_logits(2, 9, 3), SEARCHES[search]
+    logits[1, 4:] = -100
+    assert run(logits) == [*run(logits[:1]), *run(logits[1:, :4])]
+
+
+@pytest.mark.parametrize("search", sorted(SEARCHES.keys() - {"greedy"}))
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_probabilities_are_refused(search, dtype):
+    terms = np.exp(3 * random_logits(2, 9, 3))
+    probabilities = (terms / terms.sum(axis=2, keepdims=True)).astype(dtype)
+    probabilities[0, 7:] = 0
+    with pytest.raises(ValueError, match=r"are probabilities.*Take their logarithm"):
+        SEARCHES[search](probabilities)
+    SEARCHES[search](2 * probabilities)

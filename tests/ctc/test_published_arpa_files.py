@@ -10,10 +10,11 @@ from xbackend._kernels.ngram.model import read_arpa
 @pytest.mark.parametrize(
     ("name", "sentence", "expected"),
     [
-        # KenLM 0.3.0 gives the first three. It refuses Kaldi's files, whose sums are by definition.
+        # KenLM 0.3.0 gives the first three, but -100 for an unknown word where we give the rarest
+        # word's score. It refuses Kaldi's files, whose sums are by definition.
         ("flashlight_200k_words", "the cat sat on the mat", -19.5123),
         ("kenlm_test", "the cat sat on the mat", -67.3689),
-        ("kenlm_no_unk", "the cat sat on the mat", -306.3776),
+        ("kenlm_no_unk", "the cat sat on the mat", -306.3776 + 3 * (100 - 6.535897)),
         ("kaldi_input", "a b", -1.3049 - 0.34958 - 0.2394),
         ("kaldi_missing_backoffs", "a a b", -1.3049 - 12.734679 - 6.756783 - 0.2394),
         ("kaldi_unused_backoffs", "a b b", -1.3049 - 0.34958 - 0.01888 - 4.333333),

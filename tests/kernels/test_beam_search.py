@@ -164,7 +164,7 @@ def test_old_near_ties_leave_room_for_the_present():
     logits[0, 0:24:4, 3] = 29.99
     logits[0, -10, 4] = 27
     for nbest in 1, 2:
-        (found,) = xb.CTCDecoder(TOKENS, beam=8, nbest=nbest, hotwords=["cbbbb"])(logits)
+        (found,) = xb.CTCDecoder(TOKENS, beam=8, nbest=nbest, hotwords={"cbbbb": 10})(logits)
         assert found[0].labels == [*early, *clear, 4, 3, 3, 3, 3]
         assert [found[0].score - each.score for each in found] == pytest.approx([0, 0.01][:nbest])
 
@@ -221,18 +221,25 @@ def test_the_fallback_has_no_decoder(monkeypatch):
 
 def test_the_extension_checks_its_arguments():
     native, logits, counts = extension.native, np.zeros((1, 2, 3)), np.int32([2])
-    decoder = native.make_decoder(4, 1, 1.0, (b"", b"a", b" "), None, (b"a",), 1, 1, 1)
+    hot = (b"", b"a", b" "), b"a \n", np.ones(1), b""
+    scorer = native.make_scorer(None, 1, 1, None, *hot)
+    decoder = native.make_decoder(4, 1, 1.0, scorer, ())
     stream = native.start_stream("portable", decoder, 0, 3)
     for call, arguments in [
-        (native.make_decoder, (0, 1, 1.0, (), None, (), 1, 1, 1)),
-        (native.make_decoder, (4, 1, np.nan, (), None, (), 1, 1, 1)),
-        (native.make_decoder, (4, 1, 1.0, (), None, (), np.nan, 1, 1)),
-        (native.make_decoder, (4, 1, 1.0, ("a",), None, (b"a",), 1, 1, 1)),
-        (native.make_decoder, (4, 1, 1.0, (), decoder, (), 1, 1, 1)),
-        (native.beam_search, ("portable", 1, False, stream, logits, counts, 0)),
-        (native.beam_search, ("portable", 1, False, decoder, logits[..., :2], counts, 0)),
-        (native.beam_search, ("portable", 1, False, decoder, logits, counts, 3)),
-        (native.make_decoder, (4, 0, 1.0, (), None, (), 1, 1, 1)),
+        (native.make_decoder, (0, 1, 1.0, None, ())),
+        (native.make_decoder, (4, 0, 1.0, None, ())),
+        (native.make_decoder, (4, 1, np.nan, None, ())),
+        (native.make_decoder, (4, 1, 1.0, None, ("a",))),
+        (native.make_decoder, (4, 1, 1.0, decoder, ())),
+        (native.make_scorer, (None, np.nan, 1, None, *hot)),
+        (native.make_scorer, (None, 1, 1, -1.0, *hot)),
+        (native.make_scorer, (scorer, 1, 1, None, *hot)),
+        (native.make_scorer, (None, 1, 1, None, hot[0], b"\n", *hot[2:])),
+        (native.make_scorer, (None, 1, 1, None, *hot[:2], np.ones(2), b"")),
+        (native.beam_search, ("portable", 1, False, stream, logits, counts, 0, 1)),
+        (native.beam_search, ("portable", 1, False, decoder, logits[..., :2], counts, 0, 1)),
+        (native.beam_search, ("portable", 1, False, decoder, logits, counts, 3, 1)),
+        (native.beam_search, ("portable", 1, False, decoder, logits, counts, 0, 0)),
         (native.feed_stream, (stream, np.zeros((2, 4)), 1)),
         (native.feed_stream, (stream, np.zeros((2, 3), "f2"), 1)),
         (native.feed_stream, (stream, np.full((2, 3), np.nan), 1)),

@@ -53,6 +53,10 @@ def read(tmp_path):
     return read
 
 
+def words_of(model):
+    return list(filter(None, model.unigrams()[0]))
+
+
 def log10_scores(model, words):
     return [score / math.log(10) for score in model.score(words)]
 
@@ -102,7 +106,7 @@ def test_scores_follow_the_definition_of_backing_off(read, order, size, count):
         words = [f"w{index}" for index in range(size)]
         ngrams = random_ngrams(generator, [*words, "<s>", "</s>", "<unk>"], order, count)
         model = read(arpa_text(ngrams, order))
-        assert (model.order, sorted(model.words())) == (order, sorted(words))
+        assert (model.order, sorted(words_of(model))) == (order, sorted(words))
         pieces = generator.choices([*ngrams, ("unheard",)], k=60)
         sentence = list(itertools.chain(*pieces))
         expected = by_definition(ngrams, order, sentence)
@@ -127,6 +131,7 @@ SAME_MODEL = {
     "long numerals": TRIGRAM.replace("-0.75", "-0.75" + "0" * 400).replace("\t0\n", "\t+0.\n"),
     "minus infinity": TRIGRAM.replace("-99", "-inf"),
     "<UNK>": TRIGRAM.replace("<unk>", "<UNK>"),
+    "</s> twice": TRIGRAM.replace("1=5", "1=6").replace("-0.75\t", "-7\t</s>\t-1\n-0.75\t"),
     "empty order": TRIGRAM.replace("ngram 3=1", "ngram 3=1\nngram 4=0"),
 }
 
@@ -136,18 +141,20 @@ SAME_MODEL = {
 def test_files_as_people_save_them(read, monkeypatch, name, chunk):
     monkeypatch.setattr(ngram, "_CHUNK_CHARACTERS", chunk)
     model = read(SAME_MODEL[name])
-    assert model.words() == ["tea", "café"]
+    assert words_of(model) == ["tea", "café"]
     assert log10_scores(model, SENTENCE) == pytest.approx(SCORES)
 
 
 def test_a_probability_of_zero_and_a_missing_unk_stay_finite(read):
     text = TRIGRAM.replace("1=5", "1=4").replace("-3\t<unk>\t0\n", "").replace("-1.5", "-inf")
-    assert log10_scores(read(text), ["milk", "café"])[:2] == pytest.approx([-100.5, -99])
+    assert log10_scores(read(text), ["milk", "café"])[:2] == pytest.approx([-5.5, -99])
+    rarer = text.replace("-0.75", "-7")
+    assert log10_scores(read(rarer), ["milk"])[0] == pytest.approx(-7.5)
 
 
 def test_only_spaces_and_tabs_part_words(read):
     word = "10\u00a0000\u3000\u2028\x85\x0c"
-    assert read(TRIGRAM.replace("café", word)).words() == ["tea", word]
+    assert words_of(read(TRIGRAM.replace("café", word))) == ["tea", word]
 
 
 @pytest.mark.parametrize(
@@ -201,6 +208,8 @@ def test_a_file_that_is_cut_anywhere_is_refused(read):
     ("content", "message"),
     [
         (b"mmap lm http://kheafield.com/code format version 5\n\0\xff", "KenLM binary.* ARPA file"),
+        (b"Trie Language Model\x03\xff\x01", "Sphinx's binary.*sphinx_lm_convert"),
+        (b"\x11\0\0\0Darpa Trigram LM\0\xff", "Sphinx's binary"),
         (TRIGRAM.encode("latin-1"), "line 11: this is not UTF-8"),
         (TRIGRAM.encode("utf-16"), "line 1: this is not UTF-8"),
         (bz2.compress(TRIGRAM.encode()), "any archive other than gzip"),
@@ -208,10 +217,10 @@ def test_a_file_that_is_cut_anywhere_is_refused(read):
         (SAME_MODEL["gzip"][:-8] + bytes(8), "CRC check failed"),
         (SAME_MODEL["gzip"][:10] + b"\xff" * 99, "corrupt"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_other_kinds_of_file(read, monkeypatch, content, message):
-    monkeypatch.setattr(ngram, "_CHUNK_CHARACTERS", 16)
+    monkeypatch.setattr(ngram, "_CHUNK_CHARACTERS", 24)
     with pytest.raises(LanguageModelError, match=message):
         read(content)
 

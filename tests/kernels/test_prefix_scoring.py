@@ -220,3 +220,26 @@ def test_states_outlive_their_scorer_and_belong_to_no_other():
     for _ in range(3):  # a new scorer may take the old one's address
         with pytest.raises(ValueError, match="no state of this scorer"):
             xb.CTCPrefixScorer(logits).score(states)
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 20])
+def test_a_hypothesis_that_is_longer_than_its_frames_catches_up(build, chunk):
+    logits, labels = noise(1, 22, 4), [1, 2, 2, 3, 1, 3, 2, 1, 1, 3]
+    scorer = xb.CTCPrefixScorer(logits[:, :2])
+    states = scorer.start()
+    for label in labels:
+        states += scorer.advance(states[-1:], [label])
+    for end in range(2 + chunk, 23, chunk):
+        scorer.extend(logits[:, end - chunk : end])
+        wanted = [by_lattice(logits[0, :end], tuple(labels[:count])) for count in range(11)]
+        assert_exact(scorer.score(states), wanted)
+        (longer,) = scorer.advance(states[-1:], [2])
+        assert_exact(scorer.score([longer]), [by_lattice(logits[0, :end], (*labels, 2))])
+
+
+def test_a_state_far_longer_than_its_frames_copies_nothing_and_ends_without_recursion():
+    scorer = xb.CTCPrefixScorer(noise(1, 3, 3))
+    states = [scorer.start()]
+    for step in range(100_000):  # A copy for each would be 400 GB.
+        states.append(scorer.advance(states[-1], [1 + step % 2]))
+    assert (scorer.score(states[-1]) == -np.inf).all()

@@ -58,3 +58,11 @@ def test_joined_digits_with_three_stretches_left_out(shared_data, tmp_path):
         )
     print(f"{np.sum(np.less(errors, 0.5))} of {len(errors)}; the worst is {max(errors):.2f} s off")
     assert np.mean(np.less(errors, 0.5)) >= 0.95
+
+
+@pytest.mark.parametrize("path", ["said.txt", "data/said", "what was said.txt"])
+def test_a_mistyped_path_is_no_transcript(path):
+    read_transcript = runpy.run_path(str(ALIGN))["read_transcript"]
+    with pytest.raises(ValueError, match="no transcript at"):
+        read_transcript(path)
+    assert read_transcript("Yes and/or no.") == "Yes and/or no."

@@ -8,35 +8,11 @@ import numpy as np
 
 from xbackend._core.arguments import whole_number
 from xbackend._core.protocols import Array, HostArray
-from xbackend._ctc import arguments, feasibility
-from xbackend._ctc.decoding import check_peaks
+from xbackend._ctc import arguments, feasibility, frames
 from xbackend._kernels.alignment import cpu
 from xbackend._kernels.problem import Problem
+from xbackend._text.hypothesis import Span
 from xbackend.errors import ArgumentError
-
-
-@dataclass(frozen=True)
-class Span:
-    """The frames that an alignment gives to one label of its target.
-
-    Attributes:
-        label: The label's class, or the wildcard's id.
-        start: Its first frame.
-        end: The frame after its last. A wildcard that matches nothing ends where it starts.
-        confidence: The label's mean probability over those frames; 0 for a wildcard.
-
-    Example:
-        >>> import numpy as np
-        >>> import xbackend as xb
-        >>> (span,) = xb.ctc_align(9 * np.eye(3)[[[0, 2, 2, 0]]], [[2]])[0].spans
-        >>> span.label, span.start, span.end, round(span.confidence, 2)
-        (2, 1, 3, 1.0)
-    """
-
-    label: int
-    start: int
-    end: int
-    confidence: float
 
 
 @dataclass(frozen=True)
@@ -185,22 +161,23 @@ def ctc_align(
     if wildcard is not None:
         padding = ignore_id if target_lengths is None else None
         wildcard = _read_wildcard(wildcard, shape.read_blank(blank), padding)
+    host = arguments.batch_major(arguments.host_logits(logits), layout)
+    counts = frames.without_padding(host, shape.read_frame_counts(input_lengths))
+    frames.refuse_probabilities(host, counts, allows_one_hot=True)
     problem, too_long = arguments.read_problem(
-        shape, targets, input_lengths, target_lengths, blank, ignore_id, wildcard
+        shape, targets, counts, target_lengths, blank, ignore_id, wildcard
     )
     problem, wildcards = _take_out(wildcard, problem)
     if too_long := too_long and feasibility.find_infeasible(problem):  # Wildcards need no frame.
         raise feasibility.refusal(too_long)
     has_gaps = free_ends or any(wildcards)
     gaps = cpu.Gaps(_gap_flags(problem, wildcards, free_ends), penalty) if has_gaps else None
-    host = arguments.batch_major(arguments.host_logits(logits), layout)
     paths = cpu.best_paths(host, problem, gaps, backend.threads())
     alignments = []
     for utterance, target in enumerate(problem.targets()):
-        frames = problem.frame_counts[utterance]
-        path = paths.of(utterance, frames)
+        path = paths.of(utterance, counts[utterance])
         if -1 in path.states[:1]:
-            check_peaks(utterance, host[utterance, :frames].max(axis=1))
+            frames.check_peaks(utterance, host[utterance, : counts[utterance]].max(axis=1))
             raise ArgumentError(
                 f"The target of utterance {utterance} has no alignment: every path crosses a logit "
                 "of -inf. Unmask the target's labels and the blank."

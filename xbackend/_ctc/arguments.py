@@ -104,6 +104,13 @@ class Shape:
                 f"Give one for each utterance.{self.other_layout(shape[0] == self.frames)}"
             )
 
+    def check_tokens(self, count: int) -> None:
+        if count != self.classes:
+            raise ArgumentError(
+                f"There are {count} tokens, but {self}. Give a token for each class, the blank's "
+                "included."
+            )
+
     def read_blank(self, blank: int) -> int:
         if type(blank) is int and blank == 0:  # a default needs no check
             return 0

@@ -1,49 +1,47 @@
 """CTC prefix beam search: its arguments, and the decoder for batches and for streams."""
 
-import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from xbackend._core.arguments import at_least, is_within, whole_number
+from xbackend._core.arguments import is_within
 from xbackend._core.protocols import Array
 from xbackend._ctc import arguments
-from xbackend._ctc.decoding import check_peaks
-from xbackend._ctc.hypothesis import Hypothesis
-from xbackend._ctc.tokens import Vocabulary, read_texts
+from xbackend._ctc.frames import check_peaks, refuse_probabilities, without_padding
 from xbackend._kernels.beam_search import cpu
-from xbackend._kernels.ngram.model import NgramModel, read_arpa
-from xbackend.errors import ArgumentError, UnsupportedTypeError
-
-_LARGEST_WEIGHT = 1e6
-# At least this share of a language model's probability must be on words that the tokens spell.
-_LEAST_SHARE = 0.01
+from xbackend._text.decoder import Decoder, HotWords, LanguageModel, distinct
+from xbackend._text.hypothesis import Hypothesis
+from xbackend._text.vocabulary import Vocabulary
+from xbackend.errors import ArgumentError
 
 
-class CTCDecoder:
-    """CTC prefix beam search, with an optional word n-gram model and hot words.
+class CTCDecoder(Decoder):
+    """CTC prefix beam search, with an optional n-gram model and hot words.
 
     It sums over the alignments of each label sequence, and runs on the CPU with a thread for each
-    utterance. Python threads may share a decoder. A pickle holds its arguments, so another process
-    reads `lm` again.
+    utterance. Python threads may share a decoder, and `replace` gives one with other options. A
+    pickle holds its arguments, so another process reads `lm` again.
 
     Args:
         tokens: The text of each class, the blank's included. `lm`, `hotwords` and a hypothesis's
             `text` and `words` need it.
         beam: How many prefixes survive each frame.
-        nbest: The most hypotheses to return for an utterance. It cannot exceed `beam`.
+        nbest: The most hypotheses to return for an utterance. It cannot exceed `beam`. With
+            `tokens`, their texts all differ.
         blank: The blank's class. A negative one counts from the end.
         prune: A label is not tried on a frame where it is this many nats below the best class.
             None turns off all pruning but the beam's.
-        lm: The path of an ARPA file, plain or gzipped.
+        lm: An `NGram` of words or tokens, or the path of its ARPA file.
         lm_weight: The factor on the language model's natural log-probability.
-        word_bonus: What each word adds to the score, when there is an `lm`.
-        hotwords: Words and phrases to favour, spelled as the tokens spell them.
-        hotword_bonus: What each occurrence of one of them adds to the score.
+        word_bonus: What each word of the text adds to the score, when there is an `lm`.
+        unknown_penalty: What a word or token that `lm` lacks takes from the score. By default it
+            scores as the model's <unk>. Infinity allows only the model's words and the hot words.
+        hotwords: Words and phrases to favour, or a mapping from each to its own bonus.
+        hotword_bonus: What each occurrence adds to the score, unless it has a bonus of its own.
+            By default that grows with its length.
 
     Example:
         >>> import numpy as np
@@ -64,54 +62,35 @@ class CTCDecoder:
         nbest: int = 1,
         blank: int = 0,
         prune: float | None = 10.0,
-        lm: str | os.PathLike[str] | None = None,
+        lm: LanguageModel | None = None,
         lm_weight: float = 0.8,
         word_bonus: float = 1.5,
-        hotwords: Iterable[str] = (),
-        hotword_bonus: float = 10.0,
+        unknown_penalty: float | None = None,
+        hotwords: HotWords = (),
+        hotword_bonus: float | None = None,
     ) -> None:
         cpu.build()
-        beam, nbest = _read_widths(beam, nbest)
-        self._blank = whole_number("blank", blank)
         if prune is not None and not is_within(prune, 0):
             raise ArgumentError(
                 f"prune is {prune!r}. Pass the nats below a frame's best class at which labels are "
                 "no longer tried, 0 or more, or None to try all."
             )
-        weights = cpu.Weights(
-            _read_weight("lm_weight", lm_weight, 0),
-            _read_weight("word_bonus", word_bonus, -_LARGEST_WEIGHT),
-            _read_weight("hotword_bonus", hotword_bonus, -_LARGEST_WEIGHT),
-        )
-        if isinstance(hotwords, str):
-            raise UnsupportedTypeError(f"hotwords is one string. Pass a list: [{hotwords!r}].")
-        hotwords = read_texts("hotwords", hotwords)
-        self._vocabulary = vocabulary = None if tokens is None else Vocabulary(tokens, self._blank)
-
-        spellings, phrases, model = [], [], None
-        if lm is not None or hotwords:
-            if vocabulary is None:
-                raise ArgumentError("lm and hotwords need tokens. Pass the text of each class.")
-            spellings, phrases = vocabulary.spellings(), _read_phrases(hotwords, vocabulary)
-            if lm is not None:
-                model = read_arpa(lm)
-                _check_spelling(model, vocabulary)
-        nats = math.inf if prune is None else prune
-        self._search = cpu.BeamSearch(beam, nbest, nats, spellings, model, phrases, weights)
-        self._make_again = functools.partial(
-            type(self),
-            vocabulary.tokens if vocabulary else None,
+        super().__init__(
+            tokens,
             beam=beam,
             nbest=nbest,
             blank=blank,
             prune=prune,
-            lm=model.path.absolute() if model else None,
+            lm=lm,
+            lm_weight=lm_weight,
+            word_bonus=word_bonus,
+            unknown_penalty=unknown_penalty,
             hotwords=hotwords,
-            **weights._asdict(),
+            hotword_bonus=hotword_bonus,
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._make_again, ()
+        spellings = self._vocabulary.spellings() if self._vocabulary and self._nbest > 1 else ()
+        nats = math.inf if prune is None else prune
+        self._search = cpu.BeamSearch(self._beam, self._nbest, nats, self._scorer, spellings)
 
     def __call__(
         self, logits: Array, input_lengths: Any = None, *, layout: arguments.Layout = "BTV"
@@ -135,14 +114,22 @@ class CTCDecoder:
         """
         backend = arguments.backend_for(logits)
         shape = arguments.Shape.of(logits.shape, layout)
-        blank, vocabulary = _read_blank(shape, self._blank, self._vocabulary), self._vocabulary
+        blank = _read_blank(shape, self._blank, self._vocabulary)
         frame_counts = shape.read_frame_counts(input_lengths)
         host = arguments.batch_major(arguments.host_logits(logits), layout)
+        frame_counts = without_padding(host, frame_counts)
+        refuse_probabilities(host, frame_counts)
         found = self._search.run(host, frame_counts, blank, backend.threads())
         if [] in found:
             utterance = found.index([])
             check_peaks(utterance, host[utterance, : frame_counts[utterance]].max(axis=1))
-        return [[Hypothesis(*each, vocabulary) for each in nbest] for nbest in found]
+            raise _none_allowed(utterance)
+        return list(map(self._hypotheses, found))
+
+    def _hypotheses(self, found: list[cpu.Found]) -> list[Hypothesis]:
+        vocabulary = self._vocabulary
+        made = [Hypothesis(score, ctc, spans, vocabulary, lm) for score, ctc, lm, spans in found]
+        return distinct(made, self._nbest, vocabulary) if vocabulary and len(made) > 1 else made
 
     def stream(self) -> "DecodingStream":
         """Start an utterance whose frames come in chunks.
@@ -160,13 +147,20 @@ class CTCDecoder:
             >>> stream.finish()[0].text
             'no'
         """
-        return DecodingStream(self._search, self._blank, self._vocabulary)
+        return DecodingStream(self._search, self._blank, self._vocabulary, self._hypotheses)
 
 
 class DecodingStream:
     """One utterance in chunks. Any chunking gives the result of the whole, to the last bit."""
 
-    def __init__(self, search: cpu.BeamSearch, blank: int, vocabulary: Vocabulary | None) -> None:
+    def __init__(
+        self,
+        search: cpu.BeamSearch,
+        blank: int,
+        vocabulary: Vocabulary | None,
+        hypotheses: Callable[[list[cpu.Found]], list[Hypothesis]],
+    ) -> None:
+        self._hypotheses = hypotheses
         self._search, self._blank, self._vocabulary = search, blank, vocabulary
         self._lock = threading.Lock()
         self._running: cpu.RunningSearch | None = None  # from the first chunk on
@@ -187,6 +181,7 @@ class DecodingStream:
         shape = arguments.Shape.of((1, *frames.shape), "BTV")
         blank = _read_blank(shape, self._blank, self._vocabulary)
         host = arguments.host_logits(frames)
+        counts = without_padding(host[None], np.array([len(host)], np.int32))
         with self._lock:
             if self._finished:
                 raise ArgumentError("This stream has finished. Call stream() for the next one.")
@@ -195,12 +190,16 @@ class DecodingStream:
                     f"frames has shape {host.shape}, but the earlier ones had {self._classes} "
                     "classes. Pass (T, V) with the same V each time."
                 )
+            if not self._frame_count:
+                refuse_probabilities(host[None], counts)
             check_peaks(0, host.max(axis=1), self._frame_count)
             self._running = self._running or cpu.RunningSearch(self._search, blank, shape.classes)
-            (best,) = self._running.feed(host, 1)
+            found = self._running.feed(host[: counts[0]], 1)
             self._classes = shape.classes
-            self._frame_count += shape.frames
-        return Hypothesis(*best, self._vocabulary)
+            self._frame_count += int(counts[0])
+        if not found:
+            raise _none_allowed(0)
+        return self._hypotheses(found)[0]
 
     def finish(self) -> list[Hypothesis]:
         """End the utterance, and return from 1 to `nbest` hypotheses, the best first."""
@@ -210,87 +209,18 @@ class DecodingStream:
                 self._classes = len(self._vocabulary.tokens) if self._vocabulary else 1
                 blank = self._blank % self._classes
                 self._running = cpu.RunningSearch(self._search, blank, self._classes)
-            found = self._running.feed(np.empty((0, self._classes)), self._search.nbest)
-        return [
-            Hypothesis(score, ctc, bytes(spans), self._vocabulary) for score, ctc, spans in found
-        ]
+            found = self._running.feed(np.empty((0, self._classes)), self._search.count)
+        return self._hypotheses([(score, ctc, lm, bytes(spans)) for score, ctc, lm, spans in found])
 
 
 def _read_blank(shape: arguments.Shape, blank: int, vocabulary: Vocabulary | None) -> int:
-    if vocabulary and len(vocabulary.tokens) != shape.classes:
-        raise ArgumentError(
-            f"There are {len(vocabulary.tokens)} tokens, but {shape}. Give a token for each class, "
-            "the blank's included."
-        )
+    if vocabulary:
+        shape.check_tokens(len(vocabulary.tokens))
     return shape.read_blank(blank)
 
 
-def _read_widths(beam: int, nbest: int) -> tuple[int, int]:
-    beam, nbest = at_least(1, "beam", beam), at_least(1, "nbest", nbest)
-    if beam > cpu.WIDEST_BEAM:
-        raise ArgumentError(f"beam is {beam}. Pass at most {cpu.WIDEST_BEAM}.")
-    if nbest > beam:
-        raise ArgumentError(
-            f"nbest is {nbest}, but only beam={beam} hypotheses survive. Pass beam={nbest} or more."
-        )
-    return beam, nbest
-
-
-def _read_weight(name: str, value: float, lowest: float) -> float:
-    if not is_within(value, lowest, _LARGEST_WEIGHT):
-        raise ArgumentError(
-            f"{name} is {value!r}. Pass a number from {lowest:g} to {_LARGEST_WEIGHT:g}."
-        )
-    return float(value)
-
-
-def _read_phrases(hotwords: list[str], vocabulary: Vocabulary) -> list[bytes]:
-    phrases, spellings = vocabulary.phrases(hotwords), vocabulary.spellings()
-    for index, is_spelled in enumerate(cpu.can_spell(spellings, phrases)):
-        text = hotwords[index]
-        if not phrases[index]:
-            raise ArgumentError(f"hotwords[{index}] is {text!r}, which has no word. Leave it out.")
-        if not is_spelled:
-            cases = text.lower(), text.upper()
-            fits = zip(cases, cpu.can_spell(spellings, vocabulary.phrases(cases)), strict=True)
-            fix = next(
-                (f"They are in another letter case: pass {case!r}." for case, fit in fits if fit),
-                "Write it as the model's transcripts would, or leave it out.",
-            )
-            raise ArgumentError(f"The tokens cannot spell hotwords[{index}], {text!r}. {fix}")
-    return phrases
-
-
-def _check_spelling(model: NgramModel, vocabulary: Vocabulary) -> None:
-    """Refuse a model that would score nearly every word as unknown.
-
-    The tokens need not spell all of it: most models have some foreign words and symbols.
-    """
-    spellings = vocabulary.spellings()
-    share = cpu.share_spelled(spellings, model)
-    if share > 0.5:
-        return
-    texts = [spelling.decode(errors="replace") for spelling in spellings]
-
-    def helps(change: Callable[[str], str]) -> bool:
-        changed = [change(text).encode() for text in texts]
-        return cpu.share_spelled(changed, model) > max(2 * share, _LEAST_SHARE)
-
-    if helps(str.lower) or helps(str.upper):
-        fix = "The letter case differs: convert the tokens, or the model, to the other's."
-    elif helps(lambda text: text.strip() if text.startswith(" ") and text.endswith(" ") else text):
-        fix = (
-            "No token is a space, '|' or SentencePiece's mark, or the script has no spaces. Each "
-            "token or character is then a word, and the model must be one of those."
-        )
-    elif share < _LEAST_SHARE:
-        fix = "Use a model of the words that the tokens spell, rather than of tokens or phones."
-    else:
-        return
-    words = model.words()
-    spelled = cpu.can_spell(spellings, map(str.encode, words))
-    examples = [word for word, fits in zip(words, spelled, strict=True) if not fits][:3]
-    raise ArgumentError(
-        f"The tokens cannot spell the vocabulary of {model.path}: the words that they spell have "
-        f"{share:.1%} of its probability, and the others include {examples}. {fix}"
+def _none_allowed(utterance: int) -> ArgumentError:
+    return ArgumentError(
+        f"Utterance {utterance} has no hypothesis: its logits of -inf rule out all that the "
+        "language model and the hot words allow. Pass a finite unknown_penalty."
     )

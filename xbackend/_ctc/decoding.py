@@ -7,7 +7,7 @@ import numpy as np
 from xbackend._core import cupy_arrays
 from xbackend._core.protocols import Array, HostArray
 from xbackend._ctc.arguments import Layout, Shape, backend_for, batch_major, check_dtype
-from xbackend.errors import ArgumentError
+from xbackend._ctc.frames import PADDING, before_padding, check_peaks
 
 
 def best_classes(logits: Array) -> tuple[HostArray, HostArray]:
@@ -19,18 +19,6 @@ def best_classes(logits: Array) -> tuple[HostArray, HostArray]:
     with cupy_arrays.on_device_of(logits):
         classes, peaks = logits.argmax(axis=2), logits.max(axis=2)
         return cupy_arrays.to_numpy(classes), cupy_arrays.to_numpy(peaks)
-
-
-def check_peaks(utterance: int, peaks: HostArray, first_frame: int = 0) -> None:
-    """Refuse an utterance with a frame whose softmax is undefined, given each frame's maximum."""
-    finite = np.isfinite(peaks)
-    if not finite.all():
-        frame = finite.argmin()
-        raise ArgumentError(
-            f"Frame {first_frame + frame} of utterance {utterance} has no best class: its largest "
-            f"logit is {peaks[frame]}. If that frame is padding, pass input_lengths; otherwise the "
-            "model has diverged or its input is not finite."
-        )
 
 
 def ctc_greedy_decode(
@@ -60,6 +48,8 @@ def ctc_greedy_decode(
     decoded = []
     for utterance, frames in enumerate(frame_counts):
         check_peaks(utterance, peaks[utterance, :frames])
+        if frames and peaks[utterance, frames - 1] == PADDING:
+            frames = before_padding(peaks[utterance, :frames])
         path = classes[utterance, :frames]
         emits = path != blank
         emits[1:] &= path[1:] != path[:-1]

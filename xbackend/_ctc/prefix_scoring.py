@@ -10,7 +10,7 @@ from xbackend._core.placement import device_of
 from xbackend._core.protocols import HostArray
 from xbackend._ctc import arguments
 from xbackend._ctc.arguments import Layout, Logits, Shape
-from xbackend._ctc.decoding import check_peaks
+from xbackend._ctc.frames import check_peaks, refuse_probabilities, without_padding
 from xbackend._kernels.prefix_scoring import cpu
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
@@ -135,7 +135,8 @@ class CTCPrefixScorer(Generic[Logits]):
 
     def _add_frames(self, host: HostArray, shape: Shape, input_lengths: Any) -> None:
         logits = arguments.batch_major(host, shape.layout)
-        frame_counts = shape.read_frame_counts(input_lengths)
+        frame_counts = without_padding(logits, shape.read_frame_counts(input_lengths))
+        refuse_probabilities(logits, frame_counts)
         if self._kernel.extend(logits, frame_counts, self._backend.threads()):
             return
         for utterance, frames in enumerate(frame_counts):

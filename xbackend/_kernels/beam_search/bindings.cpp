@@ -1,5 +1,5 @@
 // The beam search's Python functions.
-#include "_kernels/ngram/bindings.h"
+#include "_kernels/text/bindings.h"
 
 #include <atomic>
 #include <mutex>
@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "search.h"
-#include "word_scorer.h"
 
 namespace xb {
 namespace {
@@ -16,7 +15,8 @@ namespace {
 struct Decoder {
   int beam, nbest;
   double prune;
-  std::unique_ptr<const WordScorer> words;
+  std::shared_ptr<const AnyScorer> scorer;
+  std::vector<std::string> spellings;  // for the n-best to have different texts, or none
 
   // The last call's search. For a short utterance, allocating one is much of the work.
   struct Spare {
@@ -28,8 +28,12 @@ struct Decoder {
 
   SearchOptions options(int blank, ptrdiff_t classes) const {
     require(blank >= 0 && blank < classes && classes <= 1 << 29, "blank is out of range");
-    require(!words || words->classes() == classes, "there must be a token for each class");
-    return {beam, nbest, blank, int(classes), prune, words.get()};
+    const auto fits = [&](const auto& each) { return each.classes() == classes; };
+    require((!scorer || std::visit(fits, *scorer)) &&
+                (spellings.empty() || ptrdiff_t(spellings.size()) == classes),
+            "there must be a token for each class");
+    const std::string* const texts = spellings.empty() ? nullptr : spellings.data();
+    return {beam, nbest, blank, int(classes), prune, scorer.get(), texts};
   }
 };
 
@@ -57,17 +61,6 @@ struct Stream {
   }
 };
 
-std::vector<std::string> read_texts(PyObject* tuple) {
-  require(PyTuple_Check(tuple), "texts must come in a tuple");
-  std::vector<std::string> texts(PyTuple_Size(tuple));
-  for (size_t i = 0; i < texts.size(); ++i) {
-    PyObject* const text = PyTuple_GetItem(tuple, i);
-    require(PyBytes_Check(text), "a text must be bytes");
-    texts[i].assign(PyBytes_AsString(text), PyBytes_Size(text));
-  }
-  return texts;
-}
-
 // `_SPAN` in cpu.py reads this layout.
 PyObject* packed(const std::vector<Span>& spans) {
   static_assert(sizeof(Span) == 24 && offsetof(Span, label) == 8);
@@ -77,47 +70,17 @@ PyObject* packed(const std::vector<Span>& spans) {
 
 PyObject* make_decoder(PyObject* arguments) {
   auto decoder = std::make_shared<Decoder>();
-  PyObject *spellings_object, *model_object, *phrases_object;
-  WordWeights weights;
-  if (!PyArg_ParseTuple(arguments, "iidOOOddd", &decoder->beam, &decoder->nbest, &decoder->prune,
-                        &spellings_object, &model_object, &phrases_object, &weights.lm_weight,
-                        &weights.word_bonus, &weights.hotword_bonus)) {
+  PyObject *scorer, *spellings;
+  if (!PyArg_ParseTuple(arguments, "iidOO", &decoder->beam, &decoder->nbest, &decoder->prune,
+                        &scorer, &spellings)) {
     return nullptr;
   }
   require(decoder->beam >= 1 && decoder->beam <= SearchOptions::kWidestBeam,
           "beam is out of range");
   require(decoder->nbest >= 1 && decoder->prune >= 0, "nbest or prune is out of range");
-  for (const double weight : {weights.lm_weight, weights.word_bonus, weights.hotword_bonus}) {
-    require(std::abs(weight) < 1e30, "a weight is out of range");
-  }
-  auto model = model_object == Py_None ? nullptr : ngram::model_of(model_object);
-  const std::vector<std::string> phrases = read_texts(phrases_object);
-  if (model || !phrases.empty()) {
-    std::vector<std::string> spellings = read_texts(spellings_object);
-    const WithoutGil released;
-    decoder->words = std::make_unique<WordScorer>(std::move(spellings), model, phrases, weights);
-  }
+  decoder->scorer = scorer_of(scorer);
+  decoder->spellings = read_texts(spellings);
   return wrap(std::make_unique<SharedDecoder>(std::move(decoder)));
-}
-
-PyObject* share_spelled(PyObject* arguments) {
-  PyObject *spellings, *model;
-  if (!PyArg_ParseTuple(arguments, "OO", &spellings, &model)) return nullptr;
-  return PyFloat_FromDouble(spellable_share(read_texts(spellings), *ngram::model_of(model)));
-}
-
-PyObject* can_spell(PyObject* arguments) {
-  PyObject *spellings, *phrases_object;
-  if (!PyArg_ParseTuple(arguments, "OO", &spellings, &phrases_object)) return nullptr;
-  Speller speller(read_texts(spellings));
-  const std::vector<std::string> phrases = read_texts(phrases_object);
-  std::vector<char> spelled(phrases.size(), true);
-  for (size_t i = 0; i < phrases.size(); ++i) {
-    for_each_word(phrases[i], [&](size_t start, size_t end) {
-      spelled[i] &= speller.can_spell(std::string_view(phrases[i]).substr(start, end - start));
-    });
-  }
-  return list_of(spelled.size(), [&](size_t i) { return PyBool_FromLong(spelled[i]); });
 }
 
 struct Result {
@@ -128,7 +91,7 @@ struct Result {
 // An utterance gets no results if one of its frames has no softmax. The first worker uses `spare`,
 // which may be null.
 std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOptions& options,
-                                              const InstructionSet& kernels,
+                                              const InstructionSet& kernels, int count,
                                               std::unique_ptr<Search>& spare) {
   const std::vector<Utterance>& all = batch.utterances;
   // The longest start first, so that the threads end together.
@@ -155,7 +118,7 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
       const Chunk frames = {utterance.logits, utterance.logits_stride, utterance.frames,
                             batch.number_bytes == 4};
       if (!search->advance(frames)) return;
-      for (const Found& found : search->best(options.nbest)) {
+      for (const Found& found : search->best(count)) {
         results[order[rank]].push_back({found, search->spans().read(found.spans)});
       }
     } catch (const std::exception&) {
@@ -169,11 +132,13 @@ std::vector<std::vector<Result>> search_batch(const Batch& batch, const SearchOp
 PyObject* beam_search(PyObject* arguments) {
   Settings settings = {};
   PyObject *handle, *logits_object, *frame_counts;
-  int blank;
-  if (!PyArg_ParseTuple(arguments, "sipOOOi", &settings.build, &settings.threads,
-                        &settings.shares_openmp, &handle, &logits_object, &frame_counts, &blank)) {
+  int blank, count;
+  if (!PyArg_ParseTuple(arguments, "sipOOOii", &settings.build, &settings.threads,
+                        &settings.shares_openmp, &handle, &logits_object, &frame_counts, &blank,
+                        &count)) {
     return nullptr;
   }
+  require(count >= 1, "count is out of range");
   const Array logits(logits_object, "logits", 'f', 3);
   const Batch batch = read_frames(settings, logits, frame_counts);
   const Decoder& decoder = *unwrap<SharedDecoder>(handle);
@@ -182,12 +147,12 @@ PyObject* beam_search(PyObject* arguments) {
   Decoder::Spare own = {{&kernels, blank, options.classes}, nullptr};
   if (decoder.spare.fits == own.fits) own.search = std::move(decoder.spare.search);
   const std::vector<std::vector<Result>> results =
-      without_gil([&] { return search_batch(batch, options, kernels, own.search); });
+      without_gil([&] { return search_batch(batch, options, kernels, count, own.search); });
   if (decoder.beam <= Decoder::kWidestSpare) decoder.spare = std::move(own);
   return list_of(results.size(), [&](size_t b) {
     return list_of(results[b].size(), [&](size_t rank) {
       const auto& [found, spans] = results[b][rank];
-      return Py_BuildValue("ddN", found.score, found.ctc_score, packed(spans));
+      return Py_BuildValue("dddN", found.score, found.ctc_score, found.lm_score, packed(spans));
     });
   });
 }
@@ -221,7 +186,8 @@ PyObject* feed_stream(PyObject* arguments) {
     return stream.search->best(count);
   });
   return list_of(found.size(), [&](size_t rank) {
-    return Py_BuildValue("ddi", found[rank].score, found[rank].ctc_score, found[rank].spans);
+    const Found& own = found[rank];
+    return Py_BuildValue("dddi", own.score, own.ctc_score, own.lm_score, own.spans);
   });
 }
 
@@ -240,14 +206,11 @@ PyObject* stream_spans(PyObject* arguments) {
 
 PyMethodDef beam_search_methods[] = {
     {"make_decoder", raising<make_decoder>, METH_VARARGS, "A handle for the search's settings."},
-    {"share_spelled", raising<share_spelled>, METH_VARARGS,
-     "The share of a model's unigram probability that the tokens can spell."},
-    {"can_spell", raising<can_spell>, METH_VARARGS, "Whether the tokens can spell each phrase."},
     {"beam_search", raising<beam_search>, METH_VARARGS,
-     "For each utterance, its best (score, ctc_score, spans)."},
+     "For each utterance, its best (score, ctc_score, lm_score, spans)."},
     {"start_stream", raising<start_stream>, METH_VARARGS, "A handle for a search in progress."},
     {"feed_stream", raising<feed_stream>, METH_VARARGS,
-     "Advance, and give the best (score, ctc_score, number of the spans)."},
+     "Advance, and give the best (score, ctc_score, lm_score, number of the spans)."},
     {"stream_spans", raising<stream_spans>, METH_VARARGS, "The spans that have this number."},
     {}};
 

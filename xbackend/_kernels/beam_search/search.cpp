@@ -9,14 +9,18 @@
 //
 // On each frame every prefix of the beam stays, with that update, and is extended by labels. The
 // `beam` best of all those survive. Bounds skip the extensions that could not be among them.
+//
+// The factors include credit for a hot word that has only begun, and a beam could fill with
+// prefixes that never complete it. So one more prefix survives: the anchor, which is the best
+// without that credit. With a closed vocabulary, it is the best that ends in a whole word.
 #include "search.h"
 
 #include <cmath>
 #include <cstring>
 #include <tuple>
 
+#include "_kernels/text/text_hash.h"
 #include "probabilities.h"
-#include "word_scorer.h"
 
 namespace xb {
 namespace {
@@ -59,12 +63,6 @@ struct Prefix {
   bool repeat;     // whether the parent ends in the same label
 };
 
-struct Words {
-  WordScorer::Context context;
-  double applied;                 // the logarithm of the product of the prefix's factors
-  WordScorer::Ceilings ceilings;  // as factors
-};
-
 // One frame's logits, and the terms of its softmax in the same type.
 struct Frame {
   const void *logits, *terms;
@@ -89,23 +87,31 @@ void grow(Vector& vector, size_t size) {
 }
 
 // The beam is in slots 1 to size_. Slot 0 has probability zero, and stands for an absent parent.
-template <class P>
+template <class P, class Lm>
 class BeamSearch final : public Search {
  public:
-  BeamSearch(const SearchOptions& options, const InstructionSet& kernels)
+  BeamSearch(const SearchOptions& options, const Scorer<Lm>* scorer, const InstructionSet& kernels)
       : options_(options),
         kernels_(kernels),
-        scorer_(options.words),
+        scorer_(scorer),
+        has_anchor_(scorer && scorer->can_lose()),
+        width_(options.beam + has_anchor_),
         least_term_(P::from_log(-options.prune)),
         spans_(options.beam),
         block_frames_(std::clamp(1024 / options.classes, 1, kLongestBlock)),
         terms_(block_frames_ * size_t(options.classes) + kPadding),
         row_(P::kIsLog ? options.classes + kPadding : 0),
         labels_(options.classes + 1) {
+    if constexpr (kHasLevels) {
+      for (int level = 0; level < Outlooks::kLevels; ++level) {
+        levels_.push_back(P::from_log(P::limit(scorer->lm().of_level(level))));
+      }
+    }
     restart();
   }
 
   void restart() override {
+    ++utterance_;
     frame_count_ = 0;
     log_scale_ = 0;
     spans_.clear();
@@ -115,6 +121,7 @@ class BeamSearch final : public Search {
     now_[1] = {{P::kOne, P::kOne, P::kZero}, {{0, none.last}, none}, false};
     prefixes_[1] = {1, 0, 0, 0, P::kOne, options_.blank, 0, false};
     if (scorer_) words_[1] = with_ceilings(scorer_->start(), 0);
+    if (options_.spellings) texts_[1] = kEmptyText;
     link();
   }
 
@@ -137,6 +144,7 @@ class BeamSearch final : public Search {
         normaliser_ = P::kIsLog ? std::log(frame_.inverse_total) : frame_.inverse_total;
         if (spans_.is_full()) collect_spans();
         if (frame_count_ % 16 == 15 && options_.prune < HUGE_VAL) drop_old_variants();
+        if (frame_count_ % 2 && options_.spellings && size_ == width_) drop_repeated_texts();
         stay();
         extend(kernel);
         if (candidate_count_) admit();
@@ -154,9 +162,10 @@ class BeamSearch final : public Search {
       if (now_[slot].total() == P::kZero) continue;
       const double applied = scorer_ ? words_[slot].applied : 0;
       const double ctc = P::to_log(now_[slot].total()) + log_scale_ - applied;
-      const auto words = scorer_ ? scorer_->finish(words_[slot].context) : WordScorer::Final{};
+      const auto words = scorer_ ? scorer_->finish(words_[slot].context) : Final{};
       const double score = ctc + words.score;
-      found.push_back({score, ctc, slot});
+      if (score == -HUGE_VAL) continue;
+      found.push_back({score, ctc, words.lm_score, slot});
       if (score - words.charge > best_estimate) {
         best_estimate = score - words.charge;
         its_score = score;
@@ -185,6 +194,18 @@ class BeamSearch final : public Search {
 
  private:
   static constexpr int kPadding = FrameKernel::kPadding, kLongestBlock = 8;
+
+  static constexpr bool kHasLevels = Scorer<Lm>::kHasLevels;
+
+  using Context = typename Scorer<Lm>::Context;
+
+  struct Words {
+    Context context;
+    uint64_t future;
+    double applied;     // the logarithm of the product of the prefix's factors
+    double secure;      // the factor that takes back what is at stake
+    Ceilings ceilings;  // as factors
+  };
 
   // The frame.
 
@@ -240,7 +261,7 @@ class BeamSearch final : public Search {
       scores_[slot - 1] = score;
       reach_[0][slot - 1] = total;
     }
-    threshold_ = size_ < options_.beam ? P::kZero : lowest;
+    threshold_ = size_ < width_ ? P::kZero : lowest;
     highest_reach_[0] = highest;
     if (P::needs_rescaling(highest)) {
       rescale(highest);
@@ -258,8 +279,9 @@ class BeamSearch final : public Search {
       find_labels(kernel, P::kOne);
       likeliest = labels_[labels_[0] == options_.blank];  // the blank's term may round to 1
       extend_by(likeliest);
-      if (size_ == options_.beam) raise_threshold_by_pairs();
     }
+    if (has_anchor_) keep_anchor(likeliest);
+    if (likeliest != options_.blank && size_ == width_) raise_threshold_by_pairs();
     double most = P::times(highest_reach_[0], normaliser_);
     if (scorer_) {
       most = std::max(most, P::times(highest_reach_[1], normaliser_));
@@ -269,7 +291,7 @@ class BeamSearch final : public Search {
     const int count = least <= P::kOne ? find_labels(kernel, least) : 0;
     for (int i = 0; i < count; ++i) {
       if (labels_[i] == options_.blank || labels_[i] == likeliest) continue;
-      if (candidate_count_ > 2 * options_.beam) cull();
+      if (candidate_count_ > 2 * width_) cull();
       extend_by(labels_[i]);
     }
   }
@@ -277,7 +299,7 @@ class BeamSearch final : public Search {
   // Gives the surviving extensions the slots of the prefixes that did not survive, or new slots.
   void admit() {
     vacant_count_ = 0;
-    if (size_ + candidate_count_ > options_.beam) cull();
+    if (size_ + candidate_count_ > width_) cull();
     const int count = candidate_count_, old_size = size_;
     if (!count) return;
     resize(old_size + count - vacant_count_);
@@ -290,7 +312,7 @@ class BeamSearch final : public Search {
       const bool repeat = parent.label == label;
       double factor = P::kOne;
       if (scorer_) {
-        WordScorer::Context context;
+        Context context;
         const double step = P::limit(scorer_->advance(words_[slot].context, label, context));
         new_words_[i] = with_ceilings(context, words_[slot].applied + step);
         factor = P::from_log(step);
@@ -299,7 +321,9 @@ class BeamSearch final : public Search {
       const uint64_t recent = parent.recent << 8 ^ hash_with(0, label);
       new_prefixes_[i] = {hash, parent.hash, recent, 0, factor, label, 0, repeat};
       const Path& from = now_[slot].path_before(repeat);
-      const double score = scores_[old_size + i];
+      const double entering = P::times(now_[slot].before(repeat), emission(frame_, label));
+      const double score = P::times(entering, factor);
+      if (options_.spellings) new_texts_[i] = text_with(texts_[slot], options_.spellings[label]);
       const Span span = {frame_.probability(label), label, frame_count_, frame_count_ + 1,
                          spans_.add(from.last)};
       next_[vacant_[i]] = {{score, P::kZero, score},
@@ -308,34 +332,43 @@ class BeamSearch final : public Search {
     }
     for (int i = 0; i < count; ++i) prefixes_[vacant_[i]] = new_prefixes_[i];
     for (int i = 0; scorer_ && i < count; ++i) words_[vacant_[i]] = new_words_[i];
+    for (int i = 0; options_.spellings && i < count; ++i) texts_[vacant_[i]] = new_texts_[i];
     link();
   }
 
   // Contenders. scores_ has those of the beam's own prefixes, and then those of candidates_.
 
+  // A child that is in the beam has had its parent's term already.
+  bool has_child(const Prefix& prefix, int label) {
+    const bool may_have = prefix.children >> label % 64 & 1;
+    if (options_.classes <= 64) return may_have;
+    return may_have && slot_of(hash_with(prefix.hash, label));
+  }
+
   void extend_by(int label) {
     const double emitted = emission(frame_, label);
-    const WordScorer::Token* const token = scorer_ ? &scorer_->token(label) : nullptr;
+    const LabelBound* const token = scorer_ ? &scorer_->bound(label) : nullptr;
     const double most = token ? P::times(emitted, P::above(token->gain)) : emitted;
     const int kind = token && token->ends_word;
     if (!(P::times(highest_reach_[kind], most) > threshold_)) return;
     int count =
         doubles().find(reach_[kind].data(), size_, P::over(threshold_, most), slots_.data());
-    if (token && token->first_byte) count = without_strays(count, token->first_byte, emitted);
+    // A tight bound ranks a contender about as well as its score, which only a survivor then needs.
+    const bool by_bound = kHasLevels && token->is_tight;
+    if (token && token->first_byte && !by_bound) {
+      count = without_strays(count, *token, kHasLevels ? most : emitted);
+    }
     int added = candidate_count_;
     for (int i = 0; i < count; ++i) {
       const int slot = slots_[i] + 1;
       const Prefix& prefix = prefixes_[slot];
-      // A child that is in the beam has had this term already.
-      bool is_new = !(prefix.children >> label % 64 & 1);
-      if (options_.classes > 64 && !is_new) is_new = !slot_of(hash_with(prefix.hash, label));
-      double score = P::times(now_[slot].before(prefix.label == label), emitted);
-      if (token) {
-        if (!is_new) continue;
-        WordScorer::Context context;
-        const double step = scorer_->advance(words_[slot].context, label, context);
-        if (!(P::times(score, P::above(step)) > threshold_)) continue;
-        score = P::times(score, P::from_log(P::limit(step)));
+      const bool is_new = !has_child(prefix, label);
+      double score = now_[slot].before(prefix.label == label);
+      if (by_bound && !(words_[slot].ceilings.next_bytes & token->first_byte)) {
+        score = P::times(P::times(score, most), astray(words_[slot].ceilings, *token));
+      } else {
+        score = P::times(score, emitted);
+        if (token) score = P::times(score, factor_of(words_[slot], label));
       }
       candidates_[added] = {slot, label};
       scores_[size_ + added] = score;
@@ -360,9 +393,8 @@ class BeamSearch final : public Search {
   void cull() {
     const int count = size_ + candidate_count_;
     std::copy_n(scores_.data(), count, scratch_[0].data());
-    const double cut =
-        doubles().kth_largest(scratch_[0].data(), scratch_[1].data(), count, options_.beam);
-    int ties = options_.beam;
+    const double cut = doubles().kth_largest(scratch_[0].data(), scratch_[1].data(), count, width_);
+    int ties = width_;
     for (int i = 0; i < count; ++i) ties -= scores_[i] > cut;
     const auto survives = [&](double score) {
       const bool tied = (score == cut) & (ties > 0);
@@ -386,22 +418,76 @@ class BeamSearch final : public Search {
 
   // The words.
 
-  Words with_ceilings(const WordScorer::Context& context, double applied) const {
-    WordScorer::Ceilings ceilings = scorer_->ceilings(context);
+  Words with_ceilings(const Context& context, double applied) const {
+    Ceilings ceilings = scorer_->ceilings(context);
     for (double* each : {&ceilings.within_word, &ceilings.ending_word, &ceilings.astray}) {
       *each = P::above(*each);
     }
-    return {context, applied, ceilings};
+    const uint64_t future = scorer_->future(context);
+    return {context, future, applied, has_anchor_ ? secure(context) : P::kOne, ceilings};
+  }
+
+  // Most prefixes of a beam differ only long ago, and the next frame tries the same labels again.
+  double factor_of(Words& words, int label) {
+    const uint64_t hash = hash_with(words.future, label);
+    Remembered& known = remembered_[hash % kRemembered];
+    if (known.key != hash + utterance_) {
+      Context context;
+      const double step = scorer_->advance(words.context, label, context);
+      known = {hash + utterance_, P::from_log(P::limit(step))};
+    }
+    return known.factor;
+  }
+
+  double secure(const Context& context) const {
+    const double at_stake = scorer_->at_stake(context);
+    return at_stake == 0 ? P::kOne : P::from_log(P::limit(-at_stake));
+  }
+
+  // The next anchor is a prefix that stays, or the present one with the frame's likeliest label.
+  // It gets an infinite score as a contender.
+  void keep_anchor(int likeliest) {
+    int anchor = 1, staying = 1;
+    double highest = P::kZero, best = P::kZero;
+    for (int slot = 1; slot <= size_; ++slot) {
+      const double now = P::times(now_[slot].total(), words_[slot].secure);
+      const double next = P::times(scores_[slot - 1], words_[slot].secure);
+      anchor = now > highest ? slot : anchor;
+      staying = next > best ? slot : staying;
+      highest = std::max(highest, now);
+      best = std::max(best, next);
+    }
+    int contender = staying - 1;
+    if (likeliest != options_.blank && !has_child(prefixes_[anchor], likeliest)) {
+      Context context;
+      const double step = P::limit(scorer_->advance(words_[anchor].context, likeliest, context));
+      const double entering = now_[anchor].before(prefixes_[anchor].label == likeliest);
+      const double score =
+          P::times(P::times(entering, emission(frame_, likeliest)), P::from_log(step));
+      if (P::times(score, secure(context)) > best) {
+        int place = 0;
+        while (place < candidate_count_ && candidates_[place].slot != anchor) ++place;
+        candidates_[place] = {anchor, likeliest};
+        candidate_count_ = std::max(candidate_count_, place + 1);
+        contender = size_ + place;
+      }
+    }
+    scores_[contender] = HUGE_VAL;
+  }
+
+  double astray(const Ceilings& ceilings, const LabelBound& token) const {
+    if (!kHasLevels) return ceilings.astray;
+    return P::times(ceilings.astray, levels_[ceilings.levels[token.word]]);
   }
 
   // Most labels continue no known word. This takes from slots_ the prefixes that cannot pay for it.
-  int without_strays(int count, uint64_t first_byte, double emitted) {
+  int without_strays(int count, const LabelBound token, double emitted) {
     int kept = 0;
     for (int i = 0; i < count; ++i) {
       const int slot = (slots_[kept] = slots_[i]) + 1;
-      const WordScorer::Ceilings& ceilings = words_[slot].ceilings;
-      const double astray = P::times(P::times(now_[slot].total(), emitted), ceilings.astray);
-      kept += bool(ceilings.next_bytes & first_byte) | (astray > threshold_);
+      const Ceilings& ceilings = words_[slot].ceilings;
+      const double most = P::times(P::times(now_[slot].total(), emitted), astray(ceilings, token));
+      kept += bool(ceilings.next_bytes & token.first_byte) | (most > threshold_);
     }
     return kept;
   }
@@ -410,7 +496,7 @@ class BeamSearch final : public Search {
     double within = P::kZero, ending = P::kZero;
     for (int slot = 1; slot <= size_; ++slot) {
       const double total = now_[slot].total();
-      const WordScorer::Ceilings& ceilings = words_[slot].ceilings;
+      const Ceilings& ceilings = words_[slot].ceilings;
       within = std::max(within, reach_[0][slot - 1] = P::times(total, ceilings.within_word));
       ending = std::max(ending, reach_[1][slot - 1] = P::times(total, ceilings.ending_word));
     }
@@ -423,19 +509,28 @@ class BeamSearch final : public Search {
   // Prefixes that differ only long ago keep their ratio from now on. On a long recording such near
   // ties would fill the beam, and leave no room for the present. So each group keeps only `nbest`.
   void drop_old_variants() {
+    keep_of_each_group(options_.nbest, [&](int slot) {
+      return hash_with(prefixes_[slot].recent, now_[slot].best_path().last.start);
+    });
+  }
+
+  // Prefixes that differ only in their spaces or pieces would leave an n-best with few texts.
+  void drop_repeated_texts() {
+    keep_of_each_group(1, [&](int slot) { return hash_with(texts_[slot], prefixes_[slot].label); });
+  }
+
+  // A group's prefixes have one key, and get the same from the scorer for any continuation.
+  template <class Key>
+  void keep_of_each_group(int count, Key key) {
     variants_.clear();
     for (int slot = 1; slot <= size_; ++slot) {
-      uint64_t present = hash_with(prefixes_[slot].recent, now_[slot].best_path().last.start);
-      if (scorer_) {
-        for (const uint32_t part : words_[slot].context.future())
-          present = hash_with(present, part);
-      }
-      variants_.emplace_back(present, -now_[slot].total(), slot);
+      const uint64_t future = scorer_ ? words_[slot].future : 0;
+      variants_.emplace_back(key(slot) + future, -now_[slot].total(), slot);
     }
     std::sort(variants_.begin(), variants_.end());
-    for (int i = options_.nbest; i < size_; ++i) {
-      const auto [present, score, slot] = variants_[i];
-      if (present == std::get<0>(variants_[i - options_.nbest])) now_[slot] = now_[0];
+    for (int i = count; i < size_; ++i) {
+      const auto [group, score, slot] = variants_[i];
+      if (group == std::get<0>(variants_[i - count])) now_[slot] = now_[0];
     }
   }
 
@@ -483,12 +578,12 @@ class BeamSearch final : public Search {
     grow(table_, table_mask_ + 1);
     size_ = size;
     if (size <= capacity_) return;
-    capacity_ = std::min(options_.beam, std::max(2 * size, 128));
+    capacity_ = std::min(width_, std::max(2 * size, 128));
     const size_t slots = capacity_ + 1;
     // Before a cull there are at most 2 * beam candidates, and then those of one more label.
     const size_t candidates =
-        std::min(size_t(capacity_) * options_.classes, 2 * size_t(options_.beam) + slots);
-    const size_t newcomers = std::min<size_t>(candidates, options_.beam);
+        std::min(size_t(capacity_) * options_.classes, 2 * size_t(width_) + slots);
+    const size_t newcomers = std::min<size_t>(candidates, width_);
     now_.resize(slots);
     next_.resize(slots);
     prefixes_.resize(slots);
@@ -497,6 +592,8 @@ class BeamSearch final : public Search {
     new_prefixes_.resize(newcomers);
     words_.resize(scorer_ ? slots : 0);
     new_words_.resize(scorer_ ? newcomers : 0);
+    texts_.resize(options_.spellings ? slots : 0);
+    new_texts_.resize(options_.spellings ? newcomers : 0);
     candidates_.resize(candidates);
     for (auto& reach : reach_) reach.resize(slots + kPadding);
     for (auto* numbers : {&scores_, scratch_, scratch_ + 1}) {
@@ -506,8 +603,18 @@ class BeamSearch final : public Search {
 
   const SearchOptions options_;
   const InstructionSet& kernels_;
-  const WordScorer* const scorer_;
+  const Scorer<Lm>* const scorer_;
+  const bool has_anchor_;
+  const int width_;  // the beam, and the anchor
   const double least_term_;
+  struct Remembered {
+    uint64_t key;
+    double factor;
+  };
+  static constexpr size_t kRemembered = 1024;
+  std::vector<Remembered> remembered_ = std::vector<Remembered>(scorer_ ? kRemembered : 0);
+  uint64_t utterance_ = 0;  // It is in the keys, so that no rounding passes from one to the next.
+  std::vector<double> levels_;  // as factors
 
   int32_t frame_count_ = 0;
   double log_scale_ = 0;  // the logarithm of what all probabilities have been divided by
@@ -515,6 +622,7 @@ class BeamSearch final : public Search {
   std::vector<State> now_, next_;
   std::vector<Prefix> prefixes_, new_prefixes_;
   std::vector<Words> words_, new_words_;
+  std::vector<uint64_t> texts_, new_texts_;
   std::vector<int32_t> table_;  // of slots, by hash
   size_t table_mask_ = 0;
   std::vector<std::tuple<uint64_t, double, int32_t>> variants_;
@@ -537,14 +645,22 @@ class BeamSearch final : public Search {
   int candidate_count_, vacant_count_;
 };
 
+template <class Lm>
+std::unique_ptr<Search> make_with(const Scorer<Lm>* scorer, const SearchOptions& options,
+                                  const InstructionSet& kernels) {
+  if (options.prune <= Linear::kWidestPrune &&
+      (!scorer || scorer->largest_bonus() <= Linear::kLargestBonus)) {
+    return std::make_unique<BeamSearch<Linear, Lm>>(options, scorer, kernels);
+  }
+  return std::make_unique<BeamSearch<Logarithmic, Lm>>(options, scorer, kernels);
+}
+
 }  // namespace
 
 std::unique_ptr<Search> Search::make(const SearchOptions& options, const InstructionSet& kernels) {
-  if (options.prune <= Linear::kWidestPrune &&
-      (!options.words || options.words->largest_bonus() <= Linear::kLargestBonus)) {
-    return std::make_unique<BeamSearch<Linear>>(options, kernels);
-  }
-  return std::make_unique<BeamSearch<Logarithmic>>(options, kernels);
+  if (!options.scorer) return make_with<NoLm>(nullptr, options, kernels);
+  return std::visit([&](const auto& scorer) { return make_with(&scorer, options, kernels); },
+                    *options.scorer);
 }
 
 }  // namespace xb

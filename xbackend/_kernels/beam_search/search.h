@@ -5,18 +5,18 @@
 #include <vector>
 
 #include "_kernels/extension/kernel.h"
+#include "_kernels/text/scorer.h"
 #include "paths.h"
 
 namespace xb {
-
-class WordScorer;
 
 struct SearchOptions {
   static constexpr int kWidestBeam = 1 << 22;
 
   int beam, nbest, blank, classes;
-  double prune;             // in nats, or infinity
-  const WordScorer* words;  // null with neither a language model nor hot words
+  double prune;                  // in nats, or infinity
+  const AnyScorer* scorer;       // null with neither a language model nor hot words
+  const std::string* spellings;  // null unless prefixes of one text should make room for others
 };
 
 struct Chunk {
@@ -27,7 +27,7 @@ struct Chunk {
 };
 
 struct Found {
-  double score, ctc_score;
+  double score, ctc_score, lm_score;
   int32_t spans;  // a kept list in the search's SpanStore
 };
 

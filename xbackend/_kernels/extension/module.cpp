@@ -9,6 +9,7 @@ extern PyMethodDef loss_methods[];
 extern PyMethodDef alignment_methods[];
 extern PyMethodDef beam_search_methods[];
 extern PyMethodDef ngram_methods[];
+extern PyMethodDef text_methods[];
 extern PyMethodDef prefix_scoring_methods[];
 
 namespace {
@@ -18,6 +19,7 @@ PyMethodDef* const kOperations[] = {
     alignment_methods,
     beam_search_methods,
     ngram_methods,
+    text_methods,
     prefix_scoring_methods,
 };
 

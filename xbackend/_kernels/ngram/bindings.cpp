@@ -37,13 +37,17 @@ PyObject* read_arpa(PyObject* next_bytes) {
 
 PyObject* order(PyObject* handle) { return PyLong_FromLong(model_of(handle)->order()); }
 
-PyObject* words(PyObject* handle) {
+PyObject* unigrams(PyObject* handle) {
   const SharedModel model = model_of(handle);
   std::string lines;
+  std::vector<float> scores;
   for (WordId word = 0; word < model->vocabulary().size(); ++word) {
-    if (!model->is_special(word)) lines.append(model->vocabulary()[word]).push_back('\n');
+    lines.append(model->is_special(word) ? "" : model->vocabulary()[word]).push_back('\n');
+    scores.push_back(model->unigram(word));
   }
-  return PyUnicode_DecodeUTF8(lines.data(), lines.size(), nullptr);
+  const char* const bytes = reinterpret_cast<const char*>(scores.data());
+  return Py_BuildValue("NN", PyUnicode_DecodeUTF8(lines.data(), lines.size(), nullptr),
+                       PyBytes_FromStringAndSize(bytes, scores.size() * sizeof(float)));
 }
 
 PyObject* score(PyObject* arguments) {
@@ -71,7 +75,7 @@ namespace xb {
 PyMethodDef ngram_methods[] = {
     {"read_arpa", raising<ngram::read_arpa>, METH_O, "A model's handle, or (line, fault)."},
     {"ngram_order", raising<ngram::order>, METH_O, "The length of a model's longest n-grams."},
-    {"ngram_words", raising<ngram::words>, METH_O, "A model's ordinary words, one on each line."},
+    {"ngram_unigrams", raising<ngram::unigrams>, METH_O, "A model's words, and their scores."},
     {"ngram_score", raising<ngram::score>, METH_VARARGS, "Each word's log-probability after <s>."},
     {}};
 

@@ -41,12 +41,17 @@ class ModelBuilder {
   const Vocabulary& vocabulary() const { return model_.vocabulary_; }
 
   void add_word(std::string_view spelling, Weights weights) {
-    if (vocabulary().find(spelling) != kAbsent) throw repeated(1);
+    if (vocabulary().find(spelling) != kAbsent) {
+      // A usual recipe adds a mark that is there already. As in KenLM, the first one counts.
+      if (spelling == "</s>" || spelling == "<s>" || spelling == "<unk>") return;
+      throw repeated(1);
+    }
     append(kNoHistory, WordId(vocabulary().size()), 1, weights);
     model_.vocabulary_.add(spelling, expected_words_ + 1);  // <unk> may yet be added.
   }
 
-  // As in KenLM, <UNK> can stand for <unk>, and a model with neither gives it 10^-100.
+  // As in KenLM, <UNK> can stand for <unk>. With neither, KenLM's 10^-100 would make a search
+  // garble any word that the model lacks. So it counts as the rarest word, and at most as 10^-5.
   void close_vocabulary() {
     model_.sentence_start_ = required_word("<s>");
     model_.sentence_end_ = required_word("</s>");
@@ -54,7 +59,12 @@ class ModelBuilder {
     if (model_.unknown_ == kAbsent) model_.unknown_ = vocabulary().find("<UNK>");
     if (model_.unknown_ != kAbsent) return;
     model_.unknown_ = WordId(vocabulary().size());
-    add_word("<unk>", {float(-100 * kLogOf10), 0});
+    float rarest = float(-5 * kLogOf10);
+    for (WordId word = 0; word < model_.unknown_; ++word) {
+      const bool is_possible = model_.unigram(word) > -20 * kLogOf10;
+      if (is_possible) rarest = std::min(rarest, model_.unigram(word));
+    }
+    add_word("<unk>", {rarest, 0});
   }
 
   // `words` has `length` for each entry, 2 or more. Pruning may have dropped an n-gram's context

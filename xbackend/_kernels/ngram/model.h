@@ -26,6 +26,19 @@ struct Scored {
 
 class Model {
  public:
+  struct Node {
+    State context;
+    uint32_t word : 26, length : 5;
+    uint32_t is_state : 1;  // whether it has a back-off or starts a longer n-gram
+    float log_probability, backoff;
+    State suffix;
+  };
+  static_assert(sizeof(Node) == 20 && kMostWords < 1 << 26 && kHighestOrder < 1 << 5);
+
+  // The unigrams come first, so a word's id is also its node.
+  uint32_t size() const { return uint32_t(nodes_.size()); }
+  const Node& node(uint32_t id) const { return nodes_[id]; }
+
   int order() const { return order_; }
 
   // It always holds the three special words, which no decoder should spell out.
@@ -60,15 +73,6 @@ class Model {
  private:
   friend class ModelBuilder;
 
-  struct Node {
-    State context;
-    uint32_t word : 26, length : 5;
-    uint32_t is_state : 1;  // whether it has a back-off or starts a longer n-gram
-    float log_probability, backoff;
-    State suffix;
-  };
-  static_assert(sizeof(Node) == 20 && kMostWords < 1 << 26 && kHighestOrder < 1 << 5);
-
   Model() = default;
 
   static uint64_t hash(State context, WordId word) {
@@ -89,8 +93,8 @@ class Model {
   }
 
   Vocabulary vocabulary_;
-  GrowingArray<Node> nodes_;  // The unigrams come first, so a word's id is also its node.
-  HashIndex index_;           // of the nodes after the unigrams
+  GrowingArray<Node> nodes_;
+  HashIndex index_;  // of the nodes after the unigrams
   int order_ = 0;
   WordId sentence_start_ = kAbsent, sentence_end_ = kAbsent, unknown_ = kAbsent;
 };

@@ -4,11 +4,15 @@ import contextlib
 import gzip
 import io
 import os
+import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from xbackend._core.protocols import HostArray
 from xbackend._native import extension
 from xbackend.errors import (
     LanguageModelError,
@@ -20,11 +24,12 @@ from xbackend.errors import (
 _CHUNK_CHARACTERS = 1 << 18
 _GZIP_MAGIC = b"\x1f\x8b"
 _KENLM_MAGIC = "mmap lm "
+_SPHINX_MAGIC = re.compile("Trie Language Model|.{4}Darpa Trigram LM", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class NgramModel:
-    """A word n-gram model. It never changes, so threads and decoders may share it."""
+    """An n-gram model. It never changes, so threads and decoders may share it."""
 
     path: Path
     handle: object  # for `xb::ngram::model_of`, in bindings.h
@@ -33,9 +38,10 @@ class NgramModel:
     def order(self) -> int:
         return extension.native.ngram_order(self.handle)
 
-    def words(self) -> list[str]:
-        """The vocabulary in the file's order, without <s>, </s> and <unk>."""
-        return extension.native.ngram_words(self.handle).split("\n")[:-1]
+    def unigrams(self) -> tuple[list[str], HostArray]:
+        """The words in the file's order, with "" for <s>, </s> and <unk>, and their scores."""
+        lines, scores = extension.native.ngram_unigrams(self.handle)
+        return lines.split("\n")[:-1], np.frombuffer(scores, np.float32)
 
     def score(self, words: Iterable[str]) -> list[float]:
         """The natural log-probability of each word of a sentence, and last that of its end."""
@@ -46,7 +52,7 @@ def read_arpa(path: str | os.PathLike[str]) -> NgramModel:
     """Reads an ARPA file in UTF-8, plain or gzipped. It reads forward only, so a pipe will do."""
     if not isinstance(path, str | os.PathLike):
         raise UnsupportedTypeError(
-            f"lm must be the path of an ARPA file, but it is a {type(path).__name__}."
+            f"lm must be an NGram or the path of an ARPA file, but it is a {type(path).__name__}."
         )
     extension.native_build("A language model")
     path = Path(os.path.expanduser(path))
@@ -72,6 +78,11 @@ def _chunks(path: Path) -> Generator[bytes, None, None]:
                     raise LanguageModelError(
                         f"{path} is a KenLM binary, which only KenLM reads. Pass the ARPA file "
                         "that build_binary made it from."
+                    )
+                if line == 1 and _SPHINX_MAGIC.match(chunk):
+                    raise LanguageModelError(
+                        f"{path} is one of Sphinx's binary models. Convert it with "
+                        "`sphinx_lm_convert -i MODEL -o model.arpa -ofmt arpa`."
                     )
                 try:
                     encoded = chunk.encode()

@@ -57,6 +57,22 @@ void resize(Prefix& prefix, int frames, int kept) {
   }
 }
 
+// The frontiers of the empty prefix, of each that the frames can spell, and of one that they
+// cannot.
+size_t longest_lineage(int frames) { return size_t(frames) + 2; }
+
+// Moves to the lineage the surplus labels that this many frames have room for.
+void take_up_surplus(Prefix& prefix, int frames) {
+  const size_t first = prefix.lineage.size();
+  const size_t taken = std::min(prefix.surplus_count, longest_lineage(frames) - first);
+  prefix.lineage.resize(first + taken);
+  const Surplus* node = prefix.surplus.get();
+  for (size_t i = prefix.surplus_count; i-- > 0; node = node->before.get()) {
+    if (i < taken) prefix.lineage[first + i] = {node->label};
+  }
+  prefix.surplus_count -= taken;
+}
+
 // At -O2, std::fill_n writes one number at a time.
 template <class R>
 void fill(R* row, size_t count, R value) {
@@ -227,7 +243,13 @@ std::vector<std::unique_ptr<Prefix>> PrefixScorer::advance(Threads threads,
     if (parent.has_ended() || labels[i] == options.blank || labels[i] == options.eos) continue;
     child.lineage.reserve(parent.lineage.size() + 1);
     child.lineage.assign(parent.lineage.begin(), parent.lineage.end());
-    child.lineage.push_back({labels[i]});
+    if (child.lineage.size() < longest_lineage(child.frames)) {
+      child.lineage.push_back({labels[i]});
+    } else {
+      // The last frontier is impossible, and stays so when the recursion is run on it again.
+      child.surplus.reset(new Surplus{labels[i], parent.surplus});
+      child.surplus_count = parent.surplus_count + 1;
+    }
     resize(child, child.frames, 0);
     frames += child.frames;
   }
@@ -264,6 +286,7 @@ void PrefixScorer::catch_up(Threads threads, const std::vector<Prefix*>& prefixe
   for (Prefix* const prefix : behind) {
     const int end = frames_of(*prefix).count;
     resize(*prefix, end, prefix->frames + 1);
+    take_up_surplus(*prefix, end);
     span = std::max(span, replay_span(prefix->frames, end));
     cells += double(end - prefix->frames) * prefix->lineage.size();
   }

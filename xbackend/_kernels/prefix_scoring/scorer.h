@@ -9,6 +9,17 @@
 
 namespace xb {
 
+// A label of a prefix that is longer than its frames, in a list that runs back to the first such.
+struct Surplus {
+  int32_t label;
+  std::shared_ptr<Surplus> before;
+
+  // Left to itself, a long list would end by a recursion as deep.
+  ~Surplus() {
+    while (before.use_count() == 1) before = std::shared_ptr<Surplus>(std::move(before->before));
+  }
+};
+
 // One hypothesis. It falls behind when frames are added, and catches up when it is next scored.
 struct Prefix {
   uint64_t scorer;  // the `id` of the one that made it
@@ -17,6 +28,10 @@ struct Prefix {
   // up needs of them. A prefix that has ended has none.
   std::vector<Frontier> lineage;
   std::unique_ptr<Probability[]> any, in_blank;  // after 0 to `frames` frames, padded
+  // The lineage stops at the first prefix that is too long for the frames, since a copy of it costs
+  // its length. The labels after that wait here for more frames.
+  std::shared_ptr<Surplus> surplus;
+  size_t surplus_count = 0;
 
   bool has_ended() const { return lineage.empty(); }
 };

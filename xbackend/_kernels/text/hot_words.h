@@ -13,17 +13,21 @@ class HotWords {
  public:
   using State = Trie::Node;
 
-  // A phrase has single boundaries between its words, and none around them.
-  HotWords(const std::vector<std::string>& phrases, double bonus) {
+  struct Phrase {
+    std::string_view text;  // with one boundary after each word
+    double bonus;
+  };
+
+  explicit HotWords(const std::vector<Phrase>& phrases) {
     start_ = trie_.insert({&kBoundary, 1});
     states_.resize(trie_.size());
-    for (const std::string& phrase : phrases) {
-      State state = trie_.insert(kBoundary + phrase + kBoundary);
+    for (const auto& [text, bonus] : phrases) {
+      State state = trie_.insert(kBoundary + std::string(text));
       states_.resize(trie_.size());
       states_[state].reward = bonus;
-      for (size_t matched = phrase.size(); matched > 0; --matched) {
+      for (size_t matched = text.size() - 1; matched > 0; --matched) {
         double& credit = states_[state = trie_.parent(state)].credit;
-        credit = std::max(credit, bonus * matched / (phrase.size() + 1));
+        credit = std::max(credit, bonus * matched / text.size());
       }
     }
     link_suffixes();
@@ -31,15 +35,13 @@ class HotWords {
 
   State start() const { return start_; }
 
-  State after(State state, char byte) const {
-    for (;; state = states_[state].suffix) {
-      const State child = trie_.child(state, byte);
-      if (child || state == Trie::kRoot) return child;
-    }
+  // Moves on, and returns the bonuses of the phrases that end there. Boundaries in a row are one.
+  double read(State& state, char byte) const {
+    if (byte == kBoundary && trie_.byte(state) == kBoundary) return 0;
+    state = after(state, byte);
+    return states_[state].reward;
   }
 
-  // The bonuses of the phrases that end on reaching this state.
-  double reward(State state) const { return states_[state].reward; }
   // A share of the bonus for a phrase that has begun, which keeps it in the beam until it ends.
   double credit(State state) const { return states_[state].credit; }
   // The most that one byte can add in rewards and credit, from this state or from any.
@@ -56,6 +58,13 @@ class HotWords {
     State suffix = Trie::kRoot;  // the longest proper suffix that is a state too
   };
 
+  State after(State state, char byte) const {
+    for (;; state = states_[state].suffix) {
+      const State child = trie_.child(state, byte);
+      if (child || state == Trie::kRoot) return child;
+    }
+  }
+
   void link_suffixes() {
     std::vector<uint32_t> depths(trie_.size());
     std::vector<State> order(trie_.size() - 1);
@@ -65,7 +74,7 @@ class HotWords {
     for (const State state : order) {
       Entry &entry = states_[state], &parent = states_[trie_.parent(state)];
       if (state != start_) entry.suffix = after(parent.suffix, trie_.byte(state));
-      entry.reward += reward(entry.suffix);
+      entry.reward += states_[entry.suffix].reward;
       entry.credit = std::max(entry.credit, credit(entry.suffix));
       entry.next_bytes = trie_.next_bytes(state) | next_bytes(entry.suffix);
       parent.top = std::max(parent.top, entry.reward + entry.credit);

@@ -20,6 +20,12 @@ void for_each_word(std::string_view text, Visit visit) {
   }
 }
 
+inline size_t count_words(std::string_view text) {
+  size_t count = 0;
+  for_each_word(text, [&](size_t, size_t) { ++count; });
+  return count;
+}
+
 class Speller {
  public:
   explicit Speller(const std::vector<std::string>& spellings) {

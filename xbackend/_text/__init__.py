@@ -1,0 +1,1 @@
+"""Tokens and text, for any search: vocabularies, language models, hot words and hypotheses."""
