@@ -1,4 +1,4 @@
-"""Builds the CTC kernel. The metadata is in setup.cfg."""
+"""Builds the kernels. The metadata is in setup.cfg."""
 
 import sysconfig
 from pathlib import Path
@@ -11,7 +11,7 @@ HAS_STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Free-threade
 kernel = Extension(
     "xbackend._native._extension",
     sources=sorted(path.as_posix() for path in PACKAGE.rglob("*.cpp")),
-    depends=sorted(path.as_posix() for path in PACKAGE.rglob("*.h")),
+    depends=sorted(path.as_posix() for path in PACKAGE.rglob("*.*h")),
     include_dirs=[PACKAGE.as_posix()],
     language="c++",
     extra_compile_args=[

@@ -146,16 +146,12 @@ def variants(options):
 def gpu_host_time(options):
     """CPU tensors are sent down the GPU's path, to a driver whose calls do nothing."""
     import ctc_contenders as contenders
+    import torch
 
-    from xbackend._backends.torch_backend import ctc_autograd, gpu
-    from xbackend._ctc.forward_backward import for_device
-    from xbackend._ctc.loss import Objective
-    from xbackend._kernels.loss import cuda, device
+    from xbackend._backends.torch_backend.memory import memory_of
+    from xbackend._kernels.ctc import cuda
+    from xbackend._native.cuda.first_use import GpuPath, Program
     from xbackend._native.cuda.module import Module
-
-    def forward(logits, call, want_gradient):
-        kernel = for_device(Objective.of(logits.shape, call), gpu.memory(logits), logits)
-        return kernel.forward(logits, want_gradient), kernel
 
     calls = "CUstream cuCtxPushCurrent cuCtxPopCurrent cuStreamIsCapturing cuMemcpyHtoDAsync"
     stubs = dict.fromkeys([*calls.split(), "cuLaunchKernel"], lambda *arguments: (0,))
@@ -165,10 +161,8 @@ def gpu_host_time(options):
     )
     batch = contenders.Batch.random(1, 20, 5, 10)
     with (
-        mock.patch.object(ctc_autograd, "forward", forward),
-        mock.patch.object(ctc_autograd, "backward", lambda kernel, *rest: kernel.backward(*rest)),
-        mock.patch.object(device, "_find_path", lambda *arguments: device.GpuPath(module)),
-        mock.patch.object(gpu.TorchMemory, "stream", lambda self: 0),
+        mock.patch.multiple(memory_of(torch.empty(0)), platform="cuda", stream=lambda: 0),
+        mock.patch.object(Program, "_find_path", lambda *arguments: GpuPath(module)),
     ):
         makers = {"xbackend": contenders.xbackend_torch, "PyTorch": contenders.torch_own}
         times = race({name: make(batch) for name, make in makers.items()})

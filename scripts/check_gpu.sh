@@ -92,6 +92,7 @@ if [ ${#tests[@]} != 0 ]; then
 fi
 
 [[ ${backends[*]} != *pytorch* ]] || benchmark ctc benchmarks/gpu_ctc.py
+[[ ${backends[*]} != *pytorch* ]] || benchmark transducer benchmarks/transducer.py --only gpu
 for backend in "${backends[@]}"; do
     benchmark "step-$backend" benchmarks/updater.py --backend "$backend" --devices cuda:0 \
         --rounds 40 --memory-steps 0

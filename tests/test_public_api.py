@@ -8,6 +8,10 @@ import pytest
 
 import xbackend as xb
 
+TRANSDUCER = (
+    "blank=0, durations=None, sigma=0.0, fastemit=0.0, delay_penalty=0.0, clamp=None, "
+    "reduction='batch_mean', infeasible='zero', ignore_id=-1, normalize=True"
+)
 CTC_INPUTS = "logits, targets, input_lengths=None, target_lengths=None, *, blank=0, layout='BTV'"
 SIGNATURES = {
     "add_arguments": "parser",
@@ -23,6 +27,9 @@ SIGNATURES = {
     "pad": "sequences, value=0",
     "ctc_loss": f"{CTC_INPUTS}, reduction='batch_mean', infeasible='zero', ignore_id=-1, "
     "normalize=True",
+    "transducer_loss": f"logits, targets, input_lengths=None, target_lengths=None, *, {TRANSDUCER}",
+    "joint_transducer_loss": "encoder, predictor, weight, bias, targets, input_lengths=None, "
+    f"target_lengths=None, *, activation='tanh', dropout=0.0, {TRANSDUCER}",
     "ctc_posteriors": f"{CTC_INPUTS}, ignore_id=-1, normalize=True",
     "ctc_greedy_decode": "logits, input_lengths=None, *, blank=0, layout='BTV'",
     "ctc_align": f"{CTC_INPUTS}, ignore_id=-1, free_ends=False, wildcard=None, "
@@ -30,6 +37,12 @@ SIGNATURES = {
     "CTCDecoder": "tokens=None, *, beam=32, nbest=1, blank=0, prune=10.0, lm=None, lm_weight=0.8, "
     "word_bonus=1.5, unknown_penalty=None, hotwords=(), hotword_bonus=None",
     "CTCDecoder.replace": "self, **options",
+    "TransducerDecoder": "tokens, predict, join, *, blank=0, durations=None, beam=4, nbest=1, "
+    "max_symbols=10, prune=10.0, lm=None, lm_weight=0.8, word_bonus=1.5, unknown_penalty=None, "
+    "hotwords=(), hotword_bonus=None",
+    "TransducerDecoder.__call__": "self, encoder, input_lengths=None",
+    "TransducerDecoder.replace": "self, **options",
+    "TransducerDecoder.stream": "self",
     "NGram": "path, *, unit=None",
     "ctc_align_text": "logits, texts, tokens, input_lengths=None, *, blank=0, layout='BTV'",
     "CTCDecoder.__call__": "self, logits, input_lengths=None, *, layout='BTV'",
@@ -80,6 +93,11 @@ DROP_INS = {
     "pytorch": {
         "warpctc_pytorch.CTCLoss": "blank=0, size_average=False, length_average=False, reduce=True",
         "warpctc_pytorch.CTCLoss.forward": "self, acts, labels, act_lens, label_lens",
+        "warprnnt_pytorch.RNNTLoss": "blank=0, fastemit_lambda=0.001, reduction='mean'",
+        "warprnnt_pytorch.rnnt_loss": "acts, labels, act_lens, label_lens, blank=0, "
+        "reduction='mean', fastemit_lambda=0.001",
+        "torchaudio_functional.rnnt_loss": "logits, targets, logit_lengths, target_lengths, "
+        "blank=-1, clamp=-1, reduction='mean', fused_log_softmax=True",
         "torch_nn.CTCLoss": "blank=0, reduction='mean', zero_infinity=False, *, normalize=False",
         "torch_functional.ctc_loss": "log_probs, targets, input_lengths, target_lengths, blank=0, "
         "reduction='mean', zero_infinity=False",

@@ -1,11 +1,11 @@
-"""CTC loss, multi-device training, parameters and devices over Chainer and PyTorch.
+"""Losses, searches, multi-device training, parameters and devices over Chainer and PyTorch.
 
 Importing this package imports no framework and touches no GPU.
 """
 
 from xbackend import dropin
 from xbackend._backends.chainer_backend import compat as _chainer_compat
-from xbackend._backends.torch_backend import ctc_export as _ctc_export
+from xbackend._backends.torch_backend import export as _torch_export
 from xbackend._checkpoints.averaging import average_checkpoints
 from xbackend._checkpoints.comparison import Comparison, compare
 from xbackend._checkpoints.convert.counterparts import register_layer
@@ -45,6 +45,8 @@ from xbackend._training.split_check.check import check_split
 from xbackend._training.split_check.report import SplitCheck
 from xbackend._training.step import Step
 from xbackend._training.updater import Updater
+from xbackend._transducer.decoder import TransducerDecoder
+from xbackend._transducer.loss import joint_transducer_loss, transducer_loss
 from xbackend.errors import InfeasibleTargetWarning, SettingsWarning, SlowPathWarning, XBackendError
 
 __all__ = [
@@ -68,6 +70,7 @@ __all__ = [
     "Span",
     "SplitCheck",
     "Step",
+    "TransducerDecoder",
     "Updater",
     "Word",
     "World",
@@ -89,6 +92,7 @@ __all__ = [
     "dropin",
     "freeze",
     "get_state",
+    "joint_transducer_loss",
     "launch",
     "load",
     "make_optimizer",
@@ -104,8 +108,9 @@ __all__ = [
     "set_state",
     "to_device",
     "to_numpy",
+    "transducer_loss",
     "unwrap",
 ]
 
 _chainer_compat.install()
-_ctc_export.install()
+_torch_export.install()

@@ -13,7 +13,17 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import jiwer
 import results
 from corpus import CorpusError, Reader, Recording, Utterance, list_file, list_folder
-from recogniser import FRAME_SECONDS, ON_HOST, Alphabet, collate, make_model
+from recogniser import (
+    FRAME_SECONDS,
+    MODELS,
+    ON_HOST,
+    Alphabet,
+    collate,
+    is_transducer,
+    make_model,
+    networks,
+    read_settings,
+)
 from tqdm import tqdm
 
 import xbackend as xb
@@ -22,7 +32,12 @@ MOST_FRAMES = 10_000  # in a batch, over all devices
 DECODER_OPTIONS = {"beam": int, "lm_weight": float, "word_bonus": float, "hotword_bonus": float}
 
 
-def recognise(decoder: xb.CTCDecoder, model: Any, batch: dict[str, Any]) -> list[xb.Hypothesis]:
+Decoder = xb.CTCDecoder | xb.TransducerDecoder
+
+
+def recognise(decoder: Decoder, model: Any, batch: dict[str, Any]) -> list[xb.Hypothesis]:
+    if is_transducer(model):  # Each device has its own copy of the networks.
+        decoder = decoder.replace(**networks(model))
     return [nbest[0] for nbest in decoder(*model(batch["x"], batch["x_len"]))]
 
 
@@ -30,10 +45,11 @@ def main(
     world: xb.World,
     checkpoint: Path,
     alphabet: Alphabet,
-    decoder: xb.CTCDecoder,
+    kind: str,
+    decoder: Decoder,
     utterances: list[Utterance],
 ) -> list[tuple[Utterance, xb.Hypothesis]]:
-    model = make_model(world.backend, alphabet, seed=0)
+    model = make_model(world.backend, alphabet, seed=0, kind=kind)
     xb.load(checkpoint, model)
     lengths = [len(each.features) for each in utterances]
     batches = list(xb.Batches(utterances, max_frames=max(MOST_FRAMES, *lengths), length=lengths))
@@ -46,15 +62,6 @@ def main(
         keep_on_host=ON_HOST,
     )
     return list(zip((each for batch in batches for each in batch), hypotheses, strict=True))
-
-
-def read_settings(checkpoint: Path, backend: str) -> tuple[Alphabet, int]:
-    """The checkpoint's alphabet and sample rate. Its first layer fits a model of any alphabet."""
-    model = make_model(backend, Alphabet([]), seed=0)
-    extra = xb.load(checkpoint, model, strict=False, only="subsample").extra
-    if not isinstance(extra, dict) or "data" not in extra:
-        raise CorpusError(f"{checkpoint} holds no alphabet. Pass a checkpoint of train.py.")
-    return Alphabet([extra["data"]["characters"]]), extra["data"]["sample_rate"]
 
 
 def list_inputs(paths: list[Path]) -> list[Recording]:
@@ -103,19 +110,24 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("checkpoint", type=Path, help="from either backend")
     add("inputs", type=Path, nargs="+", metavar="input", help="recordings, or one data folder")
+    add("--model", choices=MODELS, help="default: the checkpoint's")
     add("--out", type=Path, metavar="DIR", default=Path("decoded"), help="default: %(default)s")
     add("--lm", type=Path, metavar="ARPA", help="an n-gram model, plain or gzipped")
     add("--hotwords", nargs="+", default=[], help="words or phrases, or a file with one on a line")
     for name, kind in DECODER_OPTIONS.items():
         flag = "--" + name.replace("_", "-")
-        add(flag, type=kind, default=argparse.SUPPRESS, help="default: CTCDecoder's")
+        add(flag, type=kind, default=argparse.SUPPRESS, help="default: the decoder's")
     return parser.parse_args()
 
 
 def decode(args: argparse.Namespace) -> None:
     backend, recordings = xb.resolve_backend(args.backend), list_inputs(args.inputs)
-    alphabet, rate = read_settings(args.checkpoint, backend)
-    decoder = xb.CTCDecoder(
+    alphabet, rate, kind = read_settings(args.checkpoint, backend, args.model)
+    model = make_model(backend, alphabet, seed=0, kind=kind)
+    make = (
+        partial(xb.TransducerDecoder, **networks(model)) if is_transducer(model) else xb.CTCDecoder
+    )
+    decoder = make(
         ["<blank>", *alphabet.characters],
         lm=args.lm,
         hotwords=read_hotwords(args.hotwords),
@@ -124,7 +136,7 @@ def decode(args: argparse.Namespace) -> None:
     with tqdm(recordings, desc="reading", unit="recording", delay=2) as listed:
         utterances = Reader(rate, f"in the data of {args.checkpoint}").read(listed)
     args.out.mkdir(parents=True, exist_ok=True)
-    arguments = args.checkpoint, alphabet, decoder, utterances
+    arguments = args.checkpoint, alphabet, kind, decoder, utterances
     found = xb.launch(main, args=arguments, backend=backend, devices=args.devices)
     write_results(args.out, found)
     if any(each.text for each in utterances):

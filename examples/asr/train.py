@@ -1,4 +1,4 @@
-"""Train a small CTC speech recogniser on Chainer or PyTorch, on any number of devices."""
+"""Train a small CTC or transducer recogniser on Chainer or PyTorch, on any number of devices."""
 
 import argparse
 import math
@@ -16,12 +16,14 @@ import results
 import synthetic
 from corpus import CorpusError, Utterance, read_folders
 from recogniser import (
+    MODELS,
     ON_HOST,
     Alphabet,
     collate,
     collate_augmented,
     loss_fn,
     make_model,
+    read_settings,
     transcribe,
 )
 from tqdm import tqdm
@@ -63,7 +65,7 @@ def main(
     """Return the WER in percent, or None after SIGTERM."""
     alphabet = Alphabet(utterance.text for utterance in train)
     batches, test_batches = make_batches(train, args, True), make_batches(test, args, False)
-    model = make_model(world.backend, alphabet, args.seed, args.dropout)
+    model = make_model(world.backend, alphabet, args.seed, args.dropout, args.model)
     plain = partial(collate, alphabet)
     updater = xb.Updater(
         model,
@@ -79,6 +81,7 @@ def main(
     trained_on = {"characters": alphabet.characters, "sample_rate": rate}
     run: dict[str, Any] = {"data": trained_on, "history": [], "loss": 0.0, "weight": 0.0}
     if args.resume:
+        read_settings(args.resume, world.backend, args.model)
         run = xb.load(args.resume, updater, batches=batches).extra or {}
         if run.get("data") != trained_on:
             raise CorpusError(
@@ -87,7 +90,7 @@ def main(
             )
 
     def save() -> None:
-        xb.save(args.out / CHECKPOINT, updater, batches=batches, extra=run)
+        xb.save(args.out / CHECKPOINT, updater, batches=batches, extra=run | {"model": args.model})
 
     title = f"{world.backend} on {world.replicas} x {world.device.type}"
     last_epoch = min(args.epochs, args.stop_after or args.epochs)
@@ -152,6 +155,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = xb.add_arguments(argparse.ArgumentParser(description=__doc__))
     add = parser.add_argument
+    add("--model", choices=MODELS, default="ctc", help="default: %(default)s")
     add("--train", type=Path, metavar="DIR", help="Kaldi data folder (default: synthetic tones)")
     add("--test", type=Path, metavar="DIR", help="Kaldi data folder to score")
     add("--out", type=Path, metavar="DIR", default=Path("exp"), help="default: %(default)s")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 import xbackend as xb
-from xbackend._core.protocols.ctc import Threads
+from xbackend._core.protocols.operations import Threads
 from xbackend._kernels.beam_search import cpu
 
 

@@ -6,7 +6,7 @@ from ctc.references import frames_needed
 from hypothesis import strategies as st
 
 import xbackend as xb
-from xbackend._kernels.loss import cpu
+from xbackend._kernels.ctc import cpu
 from xbackend._kernels.problem import Problem
 
 

@@ -20,7 +20,7 @@ from ctc.references import brute_force, forward_backward, log_softmax
 from hypothesis import given
 
 import xbackend as xb
-from xbackend._kernels.loss import cpu
+from xbackend._kernels.ctc import cpu
 
 TARGETS, LENGTHS = [[1, 2, 2], [4]], [6, 4]
 TOO_LONG = [[1, 1, 1, 1], [4]]

@@ -92,6 +92,7 @@ def test_a_mistake_is_one_line_and_no_results(decode, model):
         ("model.safetensors data wide.wav", "one data folder, or only recordings"),
         ("model.safetensors data --lm upper.arpa", "letter case"),
         ("model.safetensors data --lm absent.arpa", "no language model"),
+        ("model.safetensors data --model transducer", "holds a ctc model"),
         ("bare.safetensors data", "checkpoint of train.py"),
     ]:
         with pytest.raises(SystemExit, match=f"^error: .*{message}"):

@@ -147,3 +147,18 @@ def test_a_run_resumes_on_the_other_backend(tmp_path):
     whole, split = history(tmp_path / "whole"), history(tmp_path / "split")
     assert [each["step"] for each in split] == [15, 30]
     assert split[1]["train_loss"] == pytest.approx(whole[1]["train_loss"], rel=0.02)
+
+
+def test_a_transducer_learns_and_its_checkpoint_decodes(backend, tmp_path):
+    arguments = tmp_path, backend, "cpu", "--epochs", "16"
+    train(*arguments, "--model", "transducer")
+    assert history(tmp_path)[-1]["wer_percent"] < 10
+
+    decode = [sys.executable, TRAIN.with_name("decode.py"), tmp_path / "checkpoint.safetensors"]
+    decode += [synthetic.write_folder(tmp_path / "test", 10, seed=5), "--backend", backend]
+    decode += ["--devices", "cpu,cpu", "--out", tmp_path]
+    done = subprocess.run(decode, capture_output=True, text=True, env=environment())
+    assert float(done.stdout.partition("WER ")[2].partition("%")[0]) < 10, done.stderr
+
+    wrong = subprocess.run(command(*arguments, "--resume"), capture_output=True, text=True)
+    assert wrong.returncode == 1 and "Pass --model transducer" in wrong.stderr

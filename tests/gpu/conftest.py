@@ -6,7 +6,7 @@ import pytest
 from gpu import pretend_cupy, pretend_driver, simulator
 
 from xbackend._core import cupy_arrays
-from xbackend._kernels.loss import device
+from xbackend._native.cuda import first_use as found
 
 
 @pytest.fixture
@@ -21,8 +21,8 @@ def builds(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def first_use(monkeypatch):
     """Makes xbackend forget what it has found out about the GPUs."""
-    monkeypatch.setattr(device, "_paths", {})
-    monkeypatch.setattr(device, "_warned", set())
+    monkeypatch.setattr(found, "_paths", {})
+    monkeypatch.setattr(found, "_warned", set())
     cupy_arrays.probe_gpus.cache_clear()
     yield
     cupy_arrays.probe_gpus.cache_clear()

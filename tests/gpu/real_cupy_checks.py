@@ -10,8 +10,9 @@ from gpu import pretend_cupy
 from processes import run_python
 
 from xbackend._core import cuda_support
-from xbackend._kernels.loss import cuda
-from xbackend._native.cuda import compiler, driver
+from xbackend._kernels.ctc import cuda
+from xbackend._kernels.transducer import cuda as transducer
+from xbackend._native.cuda import compiler, driver, module
 from xbackend.errors import KernelError
 
 _, ARCHITECTURES = compiler.capabilities()
@@ -28,13 +29,22 @@ def test_every_architecture_gets_machine_code(architecture):
     target = compiler.choose_target(architecture)
     assert target == f"sm_{architecture}"
     ends = architecture in (min(ARCHITECTURES), max(ARCHITECTURES))
-    for dtype in cuda.LOGIT_TYPES if ends else ["float32"]:
+    for dtype in module.LOGIT_TYPES if ends else ["float32"]:
         code = compiler.compiled(cuda.SOURCE, cuda.macros(dtype), target)
         assert code.startswith(b"\x7fELF")
         assert all(f".text.{name}\0".encode() in code for name in cuda.KERNELS)
 
 
-@pytest.mark.parametrize("dtype", cuda.LOGIT_TYPES)
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [(min(ARCHITECTURES), "float16"), (80, "float64"), (max(ARCHITECTURES), "bfloat16")],
+)
+def test_the_transducers_kernels_compile(architecture, dtype):
+    code = compiler.compiled(transducer.SOURCE, transducer.macros(dtype), f"sm_{architecture}")
+    assert all(f".text.{name}\0".encode() in code for name in transducer.KERNELS)
+
+
+@pytest.mark.parametrize("dtype", module.LOGIT_TYPES)
 def test_a_card_newer_than_nvrtc_gets_ptx(dtype):
     ptx = compiler.compiled(cuda.SOURCE, cuda.macros(dtype), compiler.choose_target(990)).decode()
     assert f".target sm_{max(ARCHITECTURES)}" in ptx
@@ -51,7 +61,7 @@ def test_a_card_older_than_nvrtc_is_named():
 
 
 def test_a_compile_error_shows_the_log(monkeypatch):
-    monkeypatch.setitem(cuda.LOGIT_TYPES, "float32", "Absent")
+    monkeypatch.setitem(module.LOGIT_TYPES, "float32", "Absent")
     with pytest.raises(KernelError, match=r'(?s)NVRTC cannot compile for sm_80.*"Absent"'):
         compiler.compiled(cuda.SOURCE, cuda.macros("float32"), "sm_80")
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from gpu import pretend_driver, simulator
 
-from xbackend._kernels.loss import cuda
+from xbackend._kernels.ctc import cuda
 from xbackend._kernels.problem import Problem
-from xbackend._native.cuda.cupy_memory import CupyMemory
+from xbackend._native.bare_memory import CupyMemory
 from xbackend.errors import KernelError
 
 # The body of a kernel of 2 blocks of 64 threads, and its fault. `data` and `shared` hold 128 ints.

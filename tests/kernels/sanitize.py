@@ -17,7 +17,7 @@ HERE = Path(__file__).resolve().parent
 TESTS = ["test_loss_on_cpu.py", "test_alignment.py", "test_extension.py"]
 TESTS += ["test_alignment_with_gaps.py", "test_ngram.py"]
 TESTS += ["test_beam_search.py", "test_beam_search_words.py", "test_beam_search_models.py"]
-TESTS += ["test_prefix_scoring.py"]
+TESTS += ["test_prefix_scoring.py", "test_transducer_on_cpu.py", "test_transducer_search.py"]
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = [
     *("-std=c++17", "-O1", "-g1", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"),

@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xbackend as xb
-from xbackend._core.protocols.ctc import LossArguments, Threads
-from xbackend._ctc import arguments, forward_backward
-from xbackend._kernels.loss import cpu
+from xbackend._core.protocols.operations import Threads
+from xbackend._ctc import forward_backward
+from xbackend._ctc.objective import LossArguments
+from xbackend._kernels.ctc import cpu
 from xbackend._native.extension import native
+from xbackend._operations import arguments
 
 
 def int32(*values):
@@ -151,11 +153,11 @@ def test_the_native_shortcut_reads_arguments_as_python_does(given_arguments):
 def passes(logits, call):
     """The loss and the gradients of three backward passes, with the kind of kernel that ran."""
     try:
-        loss, kernel = forward_backward.of_bare_array(logits, call, True)
+        loss, kernel = forward_backward.on_host(logits, call, True, Threads(2))
     except xb.XBackendError as error:
         return str(error), None
     results = [loss, *(kernel.backward(logits, incoming) for incoming in (1.0, 1.0, 0.3))]
-    scaled_first = forward_backward.of_bare_array(logits, call, True)[1].backward(logits, 0.3)
+    scaled_first = forward_backward.on_host(logits, call, True, Threads(2))[1].backward(logits, 0.3)
     return [(each.dtype, each.tobytes()) for each in (*results, scaled_first)], type(kernel)
 
 
@@ -198,9 +200,9 @@ def test_pytorchs_options_on_each_kernel(kernel, dtype):
     scores[3, :, 4] = -np.inf
     call = LossArguments(targets, frames, None, 0, "BTV", "none", "zero", -1, False)
     posteriors = xb.ctc_posteriors(scores, targets, frames, normalize=False)
-    losses = forward_backward.of_bare_array(scores, call, False)[0]
+    losses = forward_backward.on_host(scores, call, False, Threads(2))[0]
     call = call._replace(reduction="batch_mean", as_pytorch=True)
-    loss, computed = forward_backward.of_bare_array(scores, call, True)
+    loss, computed = forward_backward.on_host(scores, call, True, Threads(2))
     np.testing.assert_allclose(loss, (losses[0] / 3 + losses[1] + losses[2]) / 4, rtol=1e-6)
     wanted = -posteriors
     wanted[0] = (wanted[0] + np.exp(scores[0])) / 3

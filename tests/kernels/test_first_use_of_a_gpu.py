@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 
 import xbackend as xb
 from xbackend._core import cupy_arrays
-from xbackend._kernels.loss import cuda, device
+from xbackend._kernels.ctc import check, cuda
+from xbackend._native.bare_memory import CupyMemory
 from xbackend._native.cuda import compiler
-from xbackend._native.cuda.cupy_memory import CupyMemory
 from xbackend.errors import SlowPathWarning
 
 LOGITS = np.random.default_rng(0).standard_normal((2, 6, 5), "f")
@@ -172,14 +172,15 @@ def test_cupy_on_rocm_is_not_told_to_install_cuda(cupy, monkeypatch):
 def test_pytorchs_devices_and_platforms(first_use, monkeypatch, name, hip, platform):
     import torch
 
-    from xbackend._backends.torch_backend import arrays, gpu
+    from xbackend._backends.torch_backend import arrays
+    from xbackend._backends.torch_backend.memory import TorchMemory
 
     monkeypatch.setattr(torch.version, "hip", hip)
-    memory = gpu.TorchMemory(torch.device(name))
+    memory = TorchMemory(torch.device(name))
     assert (str(memory.device), memory.platform) == (name, platform)
     assert arrays.native_device(memory.device) == torch.device(name)
     if platform != "cuda":
-        cause = device.path_of(memory, "float32").cause
+        cause = check.PROGRAM.path_of(memory, "float32").cause
         assert f"no kernel for {platform}" in cause and "pip" not in cause
 
 

@@ -29,8 +29,8 @@ from ctc.references import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xbackend._core.protocols.ctc import Threads
-from xbackend._kernels.loss import cpu
+from xbackend._core.protocols.operations import Threads
+from xbackend._kernels.ctc import cpu
 
 
 def assert_matches(result, expected):

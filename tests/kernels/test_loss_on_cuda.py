@@ -15,10 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xbackend as xb
 from xbackend._core import registry
-from xbackend._kernels.loss import cpu, cuda
+from xbackend._kernels.ctc import cpu, cuda
 from xbackend._kernels.problem import Problem
+from xbackend._native.bare_memory import CupyMemory
 from xbackend._native.cuda import module
-from xbackend._native.cuda.cupy_memory import CupyMemory
 from xbackend.errors import KernelError, TooLargeError
 
 LOSS_ERROR = {"float16": 1e-6, "float32": 1e-6, "float64": 1e-13}
@@ -75,7 +75,7 @@ def assert_right(run, logits, *problem):
     losses, gradient = run(logits, *problem)
     true_losses, true_gradient = reference(logits, *problem)
     dtype = logits.dtype.name
-    assert (losses.dtype, gradient.dtype) == (cuda.loss_dtype(dtype), dtype)
+    assert (losses.dtype, gradient.dtype) == (module.loss_dtype(dtype), dtype)
     assert_allclose(losses, true_losses, rtol=LOSS_ERROR[dtype], atol=LOSS_ERROR[dtype])
     assert_allclose(gradient, true_gradient, rtol=0, atol=GRADIENT_ERROR[dtype])
     return losses, gradient

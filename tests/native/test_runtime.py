@@ -96,7 +96,7 @@ def test_the_very_first_call_can_be_a_compiled_one():
     )
 
 
-@pytest.mark.parametrize(("reduction", "caller"), [("sum", "attempt"), ("none", "run_native")])
+@pytest.mark.parametrize(("reduction", "caller"), [("sum", "attempt"), ("none", "<lambda>")])
 def test_the_kernel_releases_the_gil(reduction, caller):
     arguments = random_logits(1, 8000, 8), random_targets(1, 3000, 8)
     loss = functools.partial(xb.ctc_loss, *arguments, reduction=reduction)
@@ -118,7 +118,7 @@ def test_the_kernel_releases_the_gil(reduction, caller):
 @linux_only
 def test_a_long_utterance_needs_little_memory():
     run(
-        "from xbackend._kernels import problem; from xbackend._kernels.loss import cpu",
+        "from xbackend._kernels import problem; from xbackend._kernels.ctc import cpu",
         "logits, targets = batch(1, 20000, 4000)",
         "long = problem.Problem(np.int32([20000]), np.int32([4000]), np.int32(targets[0]), 0)",
         "before = status('VmRSS')",

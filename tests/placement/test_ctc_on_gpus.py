@@ -11,7 +11,7 @@ from gpu.log_space_ctc import reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xbackend as xb
-from xbackend._kernels.loss import device
+from xbackend._native.cuda import first_use
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::xbackend.errors.SlowPathWarning")]
 
@@ -24,7 +24,7 @@ LOSSES, GRADIENT = reference(LOGITS, LENGTHS, TARGETS)
 def path(request, monkeypatch):
     if request.param == "host":
         monkeypatch.setenv("XBACKEND_CTC_GPU", "host")
-        monkeypatch.setattr(device, "_paths", {})
+        monkeypatch.setattr(first_use, "_paths", {})
 
 
 @pytest.mark.parametrize("layout", ["BTV", "TBV"])
@@ -315,7 +315,7 @@ def test_the_drop_ins_mean_is_four_launches_and_no_wait(here, simulated):
 @pytest.mark.pytorch
 @pytest.mark.parametrize("backend", ["pytorch"])
 def test_backward_frees_the_workspace(here, monkeypatch):
-    from xbackend._backends.torch_backend.gpu import TorchMemory
+    from xbackend._backends.torch_backend.memory import TorchMemory
 
     def watched(memory, shape, dtype, empty=TorchMemory.empty):
         array = empty(memory, shape, dtype)

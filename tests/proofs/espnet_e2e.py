@@ -31,12 +31,18 @@ def corpus():
 
 
 def make_model(backend, mtlalpha, flags=""):
+    """Without `mtlalpha` it is the transducer."""
     e2e = xb.pick(
         backend,
         chainer="espnet.nets.chainer_backend.e2e_asr:E2E",
         pytorch="espnet.nets.pytorch_backend.e2e_asr:E2E",
     )
-    args = e2e.add_arguments(argparse.ArgumentParser()).parse_args(f"{FLAGS} {flags}".split())
+    flags = f"{FLAGS} {flags}"
+    if mtlalpha is None:
+        from espnet.nets.pytorch_backend.e2e_asr_transducer import E2E as e2e
+
+        flags = f"{FLAGS.partition('--atype')[0]} --dec-embed-dim 8 --joint-dim 16"
+    args = e2e.add_arguments(argparse.ArgumentParser()).parse_args(flags.split())
     vars(args).update(
         mtlalpha=mtlalpha, ctc_type="warpctc", verbose=0, outdir=None, lsm_weight=0.0,
         char_list=["<blank>", *"abcd", "<eos>"], sym_space="<space>", sym_blank="<blank>",
@@ -91,5 +97,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", required=True)
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--mtlalpha", type=float, default=0.5)
+    parser.add_argument("--rnnt", dest="mtlalpha", action="store_const", const=None)
     args = parser.parse_args()
     print(json.dumps(xb.launch(main, args=(args,), backend=args.backend, devices=args.devices)))

@@ -80,6 +80,14 @@ def test_e2e_with_ctc_alone_gives_the_same_losses_on_one_and_two_replicas(backen
     np.testing.assert_allclose(two, one, rtol=1e-4)
 
 
+@pytest.mark.pytorch
+def test_the_transducer_trains_on_the_drop_in_as_well_on_two_ranks_as_on_one(tmp_path):
+    one, two = (train(tmp_path, "pytorch", each, "--rnnt") for each in ("cpu", "cpu,cpu"))
+    losses = [[each["main/loss"] for each in result["log"]] for result in (one, two)]
+    assert two["replicas"] == 2 and two["in_step"] and losses[1][-1] < losses[1][0] / 4
+    np.testing.assert_allclose(losses[1][:2], losses[0][:2], rtol=1e-4)
+
+
 def pytorch_trainer(out, seed):
     from chainer import training
 

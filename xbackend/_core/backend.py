@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from xbackend._core.protocols import Array, Arrays, Model, Models
 from xbackend._core.protocols.checkpoints import Layers, OptimizerState
-from xbackend._core.protocols.ctc import Ctc, Gpu
 from xbackend._core.protocols.distributed import Distributed
+from xbackend._core.protocols.operations import Gpu, Operations
 from xbackend._core.protocols.probing import Probing
 from xbackend._core.protocols.training import (
     BatchNorm,
@@ -25,7 +25,7 @@ class ArrayBackend:
     """The part of a backend that bare NumPy and CuPy arrays have too."""
 
     arrays: Arrays
-    ctc: Ctc
+    operations: Operations
 
 
 @dataclass(frozen=True)

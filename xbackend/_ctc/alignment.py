@@ -8,9 +8,11 @@ import numpy as np
 
 from xbackend._core.arguments import whole_number
 from xbackend._core.protocols import Array, HostArray
-from xbackend._ctc import arguments, feasibility, frames
+from xbackend._ctc import frames
+from xbackend._ctc.objective import find_misfits
 from xbackend._kernels.alignment import cpu
 from xbackend._kernels.problem import Problem
+from xbackend._operations import arguments
 from xbackend._text.hypothesis import Span
 from xbackend.errors import ArgumentError
 
@@ -164,12 +166,12 @@ def ctc_align(
     host = arguments.batch_major(arguments.host_logits(logits), layout)
     counts = frames.without_padding(host, shape.read_frame_counts(input_lengths))
     frames.refuse_probabilities(host, counts, allows_one_hot=True)
-    problem, too_long = arguments.read_problem(
+    problem = arguments.read_problem(
         shape, targets, counts, target_lengths, blank, ignore_id, wildcard
     )
     problem, wildcards = _take_out(wildcard, problem)
-    if too_long := too_long and feasibility.find_infeasible(problem):  # Wildcards need no frame.
-        raise feasibility.refusal(too_long)
+    if misfits := find_misfits(problem):
+        raise misfits.refusal()
     has_gaps = free_ends or any(wildcards)
     gaps = cpu.Gaps(_gap_flags(problem, wildcards, free_ends), penalty) if has_gaps else None
     paths = cpu.best_paths(host, problem, gaps, backend.threads())

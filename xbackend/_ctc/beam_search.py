@@ -1,18 +1,17 @@
 """CTC prefix beam search: its arguments, and the decoder for batches and for streams."""
 
-import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from xbackend._core.arguments import is_within
 from xbackend._core.protocols import Array
-from xbackend._ctc import arguments
 from xbackend._ctc.frames import check_peaks, refuse_probabilities, without_padding
 from xbackend._kernels.beam_search import cpu
-from xbackend._text.decoder import Decoder, HotWords, LanguageModel, distinct
+from xbackend._kernels.text.native import Found
+from xbackend._operations import arguments
+from xbackend._text.decoder import Decoder, HotWords, LanguageModel, none_allowed
 from xbackend._text.hypothesis import Hypothesis
 from xbackend._text.vocabulary import Vocabulary
 from xbackend.errors import ArgumentError
@@ -70,11 +69,6 @@ class CTCDecoder(Decoder):
         hotword_bonus: float | None = None,
     ) -> None:
         cpu.build()
-        if prune is not None and not is_within(prune, 0):
-            raise ArgumentError(
-                f"prune is {prune!r}. Pass the nats below a frame's best class at which labels are "
-                "no longer tried, 0 or more, or None to try all."
-            )
         super().__init__(
             tokens,
             beam=beam,
@@ -89,8 +83,7 @@ class CTCDecoder(Decoder):
             hotword_bonus=hotword_bonus,
         )
         spellings = self._vocabulary.spellings() if self._vocabulary and self._nbest > 1 else ()
-        nats = math.inf if prune is None else prune
-        self._search = cpu.BeamSearch(self._beam, self._nbest, nats, self._scorer, spellings)
+        self._search = cpu.BeamSearch(self._beam, self._nbest, self._prune, self._scorer, spellings)
 
     def __call__(
         self, logits: Array, input_lengths: Any = None, *, layout: arguments.Layout = "BTV"
@@ -123,13 +116,8 @@ class CTCDecoder(Decoder):
         if [] in found:
             utterance = found.index([])
             check_peaks(utterance, host[utterance, : frame_counts[utterance]].max(axis=1))
-            raise _none_allowed(utterance)
+            raise none_allowed(utterance)
         return list(map(self._hypotheses, found))
-
-    def _hypotheses(self, found: list[cpu.Found]) -> list[Hypothesis]:
-        vocabulary = self._vocabulary
-        made = [Hypothesis(score, ctc, spans, vocabulary, lm) for score, ctc, lm, spans in found]
-        return distinct(made, self._nbest, vocabulary) if vocabulary and len(made) > 1 else made
 
     def stream(self) -> "DecodingStream":
         """Start an utterance whose frames come in chunks.
@@ -158,7 +146,7 @@ class DecodingStream:
         search: cpu.BeamSearch,
         blank: int,
         vocabulary: Vocabulary | None,
-        hypotheses: Callable[[list[cpu.Found]], list[Hypothesis]],
+        hypotheses: Callable[[list[Found]], list[Hypothesis]],
     ) -> None:
         self._hypotheses = hypotheses
         self._search, self._blank, self._vocabulary = search, blank, vocabulary
@@ -198,7 +186,7 @@ class DecodingStream:
             self._classes = shape.classes
             self._frame_count += int(counts[0])
         if not found:
-            raise _none_allowed(0)
+            raise none_allowed(0)
         return self._hypotheses(found)[0]
 
     def finish(self) -> list[Hypothesis]:
@@ -217,10 +205,3 @@ def _read_blank(shape: arguments.Shape, blank: int, vocabulary: Vocabulary | Non
     if vocabulary:
         shape.check_tokens(len(vocabulary.tokens))
     return shape.read_blank(blank)
-
-
-def _none_allowed(utterance: int) -> ArgumentError:
-    return ArgumentError(
-        f"Utterance {utterance} has no hypothesis: its logits of -inf rule out all that the "
-        "language model and the hot words allow. Pass a finite unknown_penalty."
-    )

@@ -6,12 +6,12 @@ import numpy as np
 
 from xbackend._core import cupy_arrays
 from xbackend._core.protocols import Array, HostArray
-from xbackend._ctc.arguments import Layout, Shape, backend_for, batch_major, check_dtype
 from xbackend._ctc.frames import PADDING, before_padding, check_peaks
+from xbackend._operations.arguments import Layout, Shape, backend_for, batch_major, check_dtype
 
 
 def best_classes(logits: Array) -> tuple[HostArray, HostArray]:
-    """`Ctc.best_classes` for a NumPy or CuPy array."""
+    """`Operations.best_classes` for a NumPy or CuPy array."""
     check_dtype(logits.dtype)
     if isinstance(logits, np.ndarray):
         classes = logits.argmax(axis=2)  # the first NaN, where there is one

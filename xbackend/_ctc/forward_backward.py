@@ -1,22 +1,22 @@
 """The loss's forward and backward pass on each kind of device, for a backend's autograd to call."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from xbackend._core import cupy_arrays
 from xbackend._core.protocols import Array, HostArray
-from xbackend._core.protocols.ctc import DeviceMemory, LossArguments, Threads
-from xbackend._ctc import arguments
-from xbackend._ctc.arguments import batch_major
-from xbackend._ctc.loss import POLICIES, Objective, options_of
-from xbackend._kernels.loss import cpu, cuda, device
+from xbackend._core.protocols.operations import Backward, DeviceMemory, Operation, Threads
+from xbackend._ctc.objective import LossArguments, objective_of, options_of, read_objective
+from xbackend._kernels.ctc import cpu, cuda
+from xbackend._kernels.ctc.check import PROGRAM
 from xbackend._kernels.problem import Problem, mode_of, widened
-from xbackend._native.cuda.cupy_memory import CupyMemory
-from xbackend._native.cuda.module import Module
-from xbackend._native.extension import default_threads, kernel_name, native
+from xbackend._native.extension import kernel_name, native
 from xbackend._native.memory import RECYCLED_BYTES, UNCHECKED_BYTES
+from xbackend._operations import arguments
+from xbackend._operations.arguments import batch_major
+from xbackend._operations.objective import POLICIES, Objective
 
 _LARGEST_FLOAT32 = 3.4e38
 _PLAIN_OPTIONS = set(itertools.product(arguments.LAYOUTS, ("sum", "batch_mean"), POLICIES))
@@ -33,15 +33,15 @@ class HostLoss:
     incoming gradient of 1. Any other costs one more pass over it.
     """
 
-    __slots__ = ("_gradient", "_losses", "_objective", "_threads")
+    __slots__ = ("_gradient", "_layout", "_losses", "_objective", "_threads")
 
-    def __init__(self, objective: Objective, threads: Threads | None = None) -> None:
-        self._objective, self._threads = objective, threads
+    def __init__(self, objective: Objective, layout: str, threads: Threads) -> None:
+        self._objective, self._layout, self._threads = objective, layout, threads
 
     def forward(self, logits: HostArray, want_gradient: bool) -> HostArray:
         objective, scores = self._objective, widened(logits)
         self._losses, self._gradient = cpu.loss_and_gradient(
-            batch_major(scores, objective.layout),
+            batch_major(scores, self._layout),
             objective.problem,
             objective.weight if want_gradient else None,
             self._threads,
@@ -65,7 +65,7 @@ class HostLoss:
         problem = self._objective.problem
         if not problem.posteriors and not _is_one(incoming):
             cpu.rescale(gradient, problem, self._losses, incoming, self._threads)
-        return batch_major(gradient, self._objective.layout)
+        return batch_major(gradient, self._layout)
 
 
 class PlainLoss:
@@ -117,62 +117,53 @@ class PlainLoss:
             return batch_major(gradient, call.layout)
         losses = np.frombuffer(self._losses)
         problem = Problem.unpacked(self._packed, len(losses), call.blank)
-        general = HostLoss(Objective.checked(problem, [], call), self._threads)
+        general = HostLoss(objective_of(problem, call), call.layout, self._threads)
         general.adopt(losses, gradient)
         return general.backward(logits, incoming)
 
 
-class GpuLoss:
-    """The loss by the CUDA kernel."""
+class _OnHost:
+    """The loss by the CPU's kernel, also for logits on a device that has none of its own."""
 
-    def __init__(self, objective: Objective, module: Module, memory: DeviceMemory) -> None:
-        self._objective = objective
-        self._kernel = cuda.CudaLoss(module, memory, objective.problem, objective.layout == "TBV")
+    __slots__ = ("_kernel", "_memory", "saved")
 
-    def exchange_workspace(self, workspace: Array) -> Array:
-        """An autograd that takes it, and returns it for each backward pass, can free it early."""
-        before, self._kernel.workspace = self._kernel.workspace, workspace
-        return before
+    def __init__(self, kernel: HostLoss | PlainLoss, memory: DeviceMemory) -> None:
+        self._kernel, self._memory = kernel, memory
+        self.saved: Array | None = None
+
+    def backward(self, inputs: Sequence[Array], incoming: Array) -> tuple[Array]:
+        memory = self._memory
+        scale = memory.to_host(incoming) if incoming.ndim else incoming.item()
+        return (memory.from_host(self._kernel.backward(inputs[0], scale), memory.dtype(inputs[0])),)
+
+
+class _OnGpu:
+    """The loss by the CUDA kernel, whose workspace is what it saves."""
+
+    def __init__(self, objective: Objective, kernel: cuda.CudaLoss) -> None:
+        self._objective, self._kernel = objective, kernel
+        self.saved: Array | None = None
 
     def forward(self, logits: Array, want_gradient: bool) -> Array:
-        objective = self._objective
+        objective, kernel = self._objective, self._kernel
         plain = objective.divisor and len(objective.problem.frame_counts) and not objective.infinite
         if objective.reduces and plain:
-            return self._kernel.forward(logits, want_gradient, objective.divisor)
-        return objective.reduce(self._kernel.forward(logits, want_gradient))
+            value = kernel.forward(logits, want_gradient, objective.divisor)
+        else:
+            value = objective.reduce(kernel.forward(logits, want_gradient))
+        self.saved, kernel.workspace = kernel.workspace, None
+        return value
 
-    def backward(self, logits: Array, incoming: Array) -> Array:
-        return self._kernel.backward(logits, incoming, self._objective.divisor)
-
-
-class CopiedLoss:
-    """The loss on a device that has no kernel: the logits go to the CPU, and the results back."""
-
-    def __init__(self, objective: Objective, memory: DeviceMemory) -> None:
-        self._kernel, self._memory = HostLoss(objective), memory
-
-    def forward(self, logits: Array, want_gradient: bool) -> Array:
-        self._logits = self._memory.to_host(logits)
-        loss = self._kernel.forward(self._logits, want_gradient)
-        return self._memory.from_host(loss, loss.dtype.name)
-
-    def backward(self, logits: Array, incoming: Array) -> Array:
-        gradient = self._kernel.backward(self._logits, self._memory.to_host(incoming))
-        return self._memory.from_host(gradient, self._memory.dtype(logits))
-
-
-Kernel = HostLoss | PlainLoss | GpuLoss | CopiedLoss
-
-
-def for_device(objective: Objective, memory: DeviceMemory, logits: Array) -> GpuLoss | CopiedLoss:
-    """For logits that are not on the CPU."""
-    module = device.module_for(memory, memory.dtype(logits))
-    return GpuLoss(objective, module, memory) if module else CopiedLoss(objective, memory)
+    def backward(self, inputs: Sequence[Array], incoming: Array) -> tuple[Array]:
+        self._kernel.workspace = self.saved
+        gradient = self._kernel.backward(inputs[0], incoming, self._objective.divisor)
+        self._kernel.workspace = None
+        return (gradient,)
 
 
 def on_host(
     logits: HostArray, call: LossArguments, want_gradient: bool, threads: Threads
-) -> tuple[HostArray, Kernel]:
+) -> tuple[HostArray, HostLoss | PlainLoss]:
     """The loss of floats on the CPU, and the kernel for its backward pass."""
     plain, integers = PlainLoss(), arguments.on_host([*call[:3]])
     if (value := plain.attempt(logits, integers, call, want_gradient, threads)) is not None:
@@ -181,24 +172,33 @@ def on_host(
     call = call._replace(
         targets=targets, input_lengths=input_lengths, target_lengths=target_lengths
     )
-    kernel = HostLoss(Objective.of(logits.shape, call), threads)
+    kernel = HostLoss(read_objective(logits.shape, call), call.layout, threads)
     return kernel.forward(logits, want_gradient), kernel
 
 
-def of_bare_array(logits: Array, call: LossArguments, want_gradient: bool) -> tuple[Array, Kernel]:
-    """As `on_host`, for a NumPy or CuPy array."""
-    arguments.check_dtype(logits.dtype)
-    if isinstance(logits, np.ndarray):
-        return on_host(logits, call, want_gradient, default_threads())
-    objective = Objective.of(logits.shape, call)
-    with cupy_arrays.on_device_of(logits):
-        kernel = for_device(objective, CupyMemory(logits), logits)
-        return kernel.forward(logits, want_gradient), kernel
+def _forward(
+    inputs: Sequence[Array], call: LossArguments, want_gradient: bool, memory: DeviceMemory
+) -> tuple[Array, Backward]:
+    (logits,) = inputs
+    if memory.platform != "cpu" and (module := PROGRAM.module_for(memory, memory.dtype(logits))):
+        objective = read_objective(logits.shape, call)
+        later = _OnGpu(
+            objective, cuda.CudaLoss(module, memory, objective.problem, call.layout == "TBV")
+        )
+        return later.forward(logits, want_gradient), later
+    value, kernel = on_host(widened(memory.to_host(logits)), call, want_gradient, memory.threads())
+    return memory.from_host(value), _OnHost(kernel, memory)
 
 
-def posteriors_of_bare_array(logits: Array, call: LossArguments) -> Array:
-    """`Ctc.posteriors` for a NumPy or CuPy array."""
-    loss, kernel = of_bare_array(logits, call, True)
-    with cupy_arrays.on_device_of(logits):
-        # The loss stands in for the incoming gradient, which posteriors do not use.
-        return kernel.backward(logits, loss).astype(logits.dtype, copy=False)
+def _batch_axis(call: LossArguments) -> int:
+    return int(call.layout == "TBV")
+
+
+def _shapes(
+    shapes: Sequence[Sequence[int]], call: LossArguments
+) -> tuple[Sequence[int], Sequence[int]]:
+    per_utterance = call.reduction == "none" and len(shapes[0]) == 3
+    return [shapes[0][_batch_axis(call)]] if per_utterance else [], shapes[0]
+
+
+CTC_LOSS = Operation("ctc_loss", ("logits",), LossArguments, _forward, _shapes, None, _batch_axis)

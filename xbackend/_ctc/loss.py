@@ -1,23 +1,12 @@
-"""What `ctc_loss` means, for every framework and device. The backends add only autograd."""
+"""The CTC loss and its posteriors, for every framework and device."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
-import numpy as np
-
-from xbackend._core.arguments import check_choice
-from xbackend._core.protocols import Array
-from xbackend._core.protocols.ctc import LossArguments
-from xbackend._ctc import arguments, feasibility
-from xbackend._ctc.arguments import Layout, Logits
-from xbackend._kernels.problem import Problem
-from xbackend.errors import ArgumentError, KernelError
-
-Reduction = Literal["none", "sum", "batch_mean", "token_mean"]
-Infeasible = Literal["zero", "inf", "raise"]
-_REDUCTIONS, POLICIES = get_args(Reduction), get_args(Infeasible)
+from xbackend._ctc.forward_backward import CTC_LOSS
+from xbackend._ctc.objective import LossArguments
+from xbackend._operations import arguments
+from xbackend._operations.arguments import Layout, Logits
+from xbackend._operations.objective import Infeasible, Reduction
 
 
 def ctc_loss(
@@ -66,7 +55,7 @@ def ctc_loss(
     """
     options = blank, layout, reduction, infeasible, ignore_id, normalize
     call = LossArguments(targets, input_lengths, target_lengths, *options)
-    return arguments.backend_for(logits).loss(logits, call)
+    return arguments.backend_for(logits).apply(CTC_LOSS, (logits,), call)
 
 
 def ctc_posteriors(
@@ -106,96 +95,4 @@ def ctc_posteriors(
     """
     options = blank, layout, "none", "zero", ignore_id, normalize
     call = LossArguments(targets, input_lengths, target_lengths, *options, posteriors=True)
-    return arguments.backend_for(logits).posteriors(logits, call)
-
-
-def _check_options(reduction: object, policy: object, normalize: object) -> None:
-    if isinstance(reduction, str) and reduction == "mean":
-        raise ArgumentError(
-            "reduction='mean' is ambiguous: PyTorch and Chainer divide by different things. Use "
-            "'batch_mean' (the sum over the number of utterances, as in Chainer and ESPnet), "
-            "'token_mean' (the sum over the number of labels), 'sum' or 'none'."
-        )
-    check_choice("reduction", reduction, _REDUCTIONS)
-    check_choice("infeasible", policy, POLICIES)
-    if not isinstance(normalize, (bool, np.bool_)):
-        raise ArgumentError(f"normalize is {normalize!r}. Pass True or False.")
-
-
-def second_derivative_error() -> KernelError:
-    return KernelError(
-        "ctc_loss has no second derivative, but its gradient is being differentiated. "
-        "Detach that gradient, or leave the CTC term out of the second backward pass."
-    )
-
-
-def options_of(call: LossArguments) -> tuple[bool, ...]:
-    """Those of the call's `Problem`, in the order of its fields."""
-    normalize = bool(call.normalize)
-    if not call.as_pytorch:
-        return normalize, call.posteriors, False, False, False
-    return (
-        normalize,
-        False,
-        not normalize,
-        call.reduction == "batch_mean",
-        call.infeasible == "zero",
-    )
-
-
-@dataclass(slots=True)
-class Objective:
-    problem: Problem
-    layout: str
-    reduces: bool
-    divisor: int  # of each utterance's loss in the result
-    weight: float  # 1 / divisor, or 0 if there is nothing to divide by
-    infinite: list[int]  # infeasible utterances that report inf
-
-    @classmethod
-    def of(cls, logits_shape: Sequence[int], call: LossArguments) -> "Objective":
-        reduction, policy, normalize = call.reduction, call.infeasible, call.normalize
-        # The usual options are valid at a glance, which is much quicker than the full check.
-        usual = type(reduction) is type(policy) is str and type(normalize) is bool
-        if not (usual and reduction in _REDUCTIONS and policy in POLICIES):
-            _check_options(reduction, policy, normalize)
-        shape = arguments.Shape.of(logits_shape, call.layout)
-        problem, too_long = arguments.read_problem(
-            shape, call.targets, call.input_lengths, call.target_lengths, call.blank, call.ignore_id
-        )
-        return cls.checked(problem, too_long, call)
-
-    @classmethod
-    def checked(
-        cls, problem: Problem, too_long: list[feasibility.InfeasibleTarget], call: LossArguments
-    ) -> "Objective":
-        """From what `read_problem` has made of a call whose options are valid."""
-        reduction, policy = call.reduction, call.infeasible
-        problem.normalize, problem.posteriors, *pytorchs = options_of(call)
-        problem.finds_normalized, problem.by_length, problem.zero_infinity = pytorchs
-        divisor = 1
-        if reduction == "batch_mean":
-            divisor = len(problem.frame_counts)
-        elif reduction == "token_mean":
-            divisor = len(problem.labels)
-        infinite = []
-        if too_long:
-            if policy == "raise":
-                raise feasibility.refusal(too_long)
-            if policy == "inf":
-                infinite = [each.utterance for each in too_long]
-            elif not call.as_pytorch:
-                feasibility.warn(too_long)
-            problem = feasibility.without(problem, too_long)
-        weight = 1 / divisor if divisor else 0.0
-        return cls(problem, call.layout, reduction != "none", divisor, weight, infinite)
-
-    def reduce(self, losses: Array) -> Array:
-        """The result, from the kernel's losses on any device."""
-        if self.infinite:
-            losses = losses * 1
-            for utterance in self.infinite:
-                losses[utterance] = math.inf
-        if not self.weight:  # nothing to divide by gives 0, where inf * 0 would be NaN
-            losses = losses.clip(0, 1)
-        return losses.sum() * self.weight if self.reduces else losses
+    return arguments.backend_for(logits).gradient(CTC_LOSS, logits, call)

@@ -8,10 +8,10 @@ import numpy as np
 from xbackend._core.arguments import whole_number
 from xbackend._core.placement import device_of
 from xbackend._core.protocols import HostArray
-from xbackend._ctc import arguments
-from xbackend._ctc.arguments import Layout, Logits, Shape
 from xbackend._ctc.frames import check_peaks, refuse_probabilities, without_padding
 from xbackend._kernels.prefix_scoring import cpu
+from xbackend._operations import arguments
+from xbackend._operations.arguments import Layout, Logits, Shape
 from xbackend.errors import ArgumentError, UnsupportedTypeError
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from xbackend._core.protocols import Array, HostArray
-from xbackend._ctc import arguments, frames
+from xbackend._ctc import frames
 from xbackend._ctc.alignment import ctc_align
+from xbackend._operations import arguments
 from xbackend._text.hypothesis import Span, Word, word_of
 from xbackend._text.transcripts import Row, Transcriber
 from xbackend._text.vocabulary import Vocabulary, read_texts

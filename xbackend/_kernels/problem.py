@@ -1,4 +1,4 @@
-"""A CTC problem after validation, which every kernel starts from, and its way into C++."""
+"""A problem after validation, which every kernel starts from, and its way into C++."""
 
 import functools
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xbackend._core.protocols import HostArray
-from xbackend._core.protocols.ctc import Threads
+from xbackend._core.protocols.operations import Threads
 from xbackend._native import memory
 from xbackend._native.extension import default_threads, kernel_name, native
 
@@ -34,6 +34,7 @@ class Problem:
     label_counts: Int32Array  # (B,)
     labels: Int32Array  # the targets end to end
     blank: int
+    # The rest is for the CTC loss.
     normalize: bool = True  # whether the scores go through a softmax
     posteriors: bool = False  # whether the posteriors take the gradient's place
     # These three are PyTorch's. An utterance of log-probabilities gets the softmax's gradient; each
@@ -83,17 +84,12 @@ def run_native(
         return False
     logits = with_contiguous_frames(logits)
     inputs = logits, problem.frame_counts, problem.label_counts, problem.labels, problem.blank
-    run, limit = getattr(native, function), memory.UNCHECKED_BYTES
-    while True:  # each kernel that is tried may ask once
-        try:
-            run(kernel, *(threads or default_threads()), limit, *inputs, *rest)
-            return True
-        except MemoryError as error:  # it holds the size of the workspace
-            needed = error.args[0] if error.args else 0
-            batch, frames, classes = logits.shape
-            sizes = f"B={batch}, T={frames}, V={classes}, L={problem.label_counts.max()}"
-            untouched = sum(getattr(output, "nbytes", 0) for output in rest)
-            with memory.claim(needed + untouched, sizes):
-                if needed <= limit:  # it was allowed, and the system refused
-                    raise
-            limit = needed
+    run, settings = getattr(native, function), (kernel, *(threads or default_threads()))
+
+    def describe() -> tuple[str, int]:
+        batch, frames, classes = logits.shape
+        sizes = f"B={batch}, T={frames}, V={classes}, L={problem.label_counts.max()}"
+        return sizes, sum(getattr(output, "nbytes", 0) for output in rest)
+
+    memory.within_memory(lambda limit: run(*settings, limit, *inputs, *rest), describe)
+    return True

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xbackend._core.protocols.ctc import Threads
+from xbackend._core.protocols.operations import Threads
 from xbackend.errors import KernelError, SlowPathWarning
 
 _OVERRIDE = "XBACKEND_CTC_KERNEL"

@@ -6,14 +6,16 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from xbackend._core.protocols import HostArray
 from xbackend.errors import TooLargeError
+
+Result = TypeVar("Result")
 
 UNCHECKED_BYTES = 256 << 20  # below this, asking the system costs more than it protects
 
@@ -73,10 +75,27 @@ def claim(needed: int, purpose: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise TooLargeError(
-            f"CTC needs {needed / 1e9:,.2f} GB for {purpose}, which this process cannot get "
+            f"The call needs {needed / 1e9:,.2f} GB for {purpose}, which this process cannot get "
             f"({available_bytes() / 1e9:,.2f} GB are free, before any ulimit). "
             "Use a smaller batch, or cut the recording into parts."
         ) from None
+
+
+def within_memory(run: Callable[[int], Result], describe: Callable[[], tuple[str, int]]) -> Result:
+    """Call a function of the extension with a limit on its workspace, raised as far as it can be.
+
+    `describe` gives the problem's sizes, and the bytes of the outputs that are not yet written.
+    """
+    limit = UNCHECKED_BYTES
+    while True:  # each kernel that is tried may ask once
+        try:
+            return run(limit)
+        except MemoryError as error:  # it holds the size of the workspace
+            needed, (sizes, untouched) = error.args[0] if error.args else 0, describe()
+            with claim(needed + untouched, sizes):
+                if needed <= limit:  # it was allowed, and the system refused
+                    raise
+            limit = needed
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:

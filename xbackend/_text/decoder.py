@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from xbackend._core.arguments import at_least, is_within, whole_number
 from xbackend._kernels.text import native
+from xbackend._kernels.text.native import Found
 from xbackend._text import hot_words
 from xbackend._text.hypothesis import Hypothesis
 from xbackend._text.language_model import NGram, reading_of
@@ -33,6 +34,7 @@ class Decoder:
         beam: int,
         nbest: int,
         blank: int,
+        prune: float | None,
         lm: LanguageModel | None,
         lm_weight: float,
         word_bonus: float,
@@ -43,6 +45,12 @@ class Decoder:
     ) -> None:
         self._beam, self._nbest = _read_widths(beam, nbest)
         self._blank = whole_number("blank", blank)
+        if prune is not None and not is_within(prune, 0):
+            raise ArgumentError(
+                f"prune is {prune!r}. Pass the nats below a frame's best class at which labels are "
+                "no longer tried, 0 or more, or None to try all."
+            )
+        self._prune = math.inf if prune is None else float(prune)
         weights = native.Weights(
             _read_weight("lm_weight", lm_weight, 0),
             _read_weight("word_bonus", word_bonus),
@@ -65,6 +73,7 @@ class Decoder:
             "beam": self._beam,
             "nbest": self._nbest,
             "blank": self._blank,
+            "prune": prune,
             "lm": lm,
             **weights._asdict(),
             "hotwords": hotwords,
@@ -105,15 +114,25 @@ class Decoder:
             )
         super().__setattr__(name, value)
 
+    def _hypotheses(self, found: Iterable[Found]) -> list[Hypothesis]:
+        """From a search's, the best first: the first of each text, up to `nbest`."""
+        vocabulary = self._vocabulary
+        made = [Hypothesis(score, own, spans, vocabulary, lm) for score, own, lm, spans in found]
+        if vocabulary is None or len(made) < 2:
+            return made
+        kept: dict[str, Hypothesis] = {}
+        for each in made:
+            kept.setdefault(vocabulary.normal(each.text or ""), each)
+            if len(kept) == self._nbest:
+                break
+        return list(kept.values())
 
-def distinct(found: Iterable[Hypothesis], count: int, vocabulary: Vocabulary) -> list[Hypothesis]:
-    """The first hypothesis of each text, up to `count`."""
-    kept: dict[str, Hypothesis] = {}
-    for each in found:
-        kept.setdefault(vocabulary.normal(each.text or ""), each)
-        if len(kept) == count:
-            break
-    return list(kept.values())
+
+def none_allowed(utterance: int) -> ArgumentError:
+    return ArgumentError(
+        f"Utterance {utterance} has no hypothesis: its logits of -inf rule out all that the "
+        "language model and the hot words allow. Pass a finite unknown_penalty."
+    )
 
 
 def _read_tokens(tokens: Iterable[str] | None, blank: int) -> Vocabulary | None:

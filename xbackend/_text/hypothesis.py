@@ -81,12 +81,13 @@ def word_of(text: str, spans: Sequence[Span]) -> Word:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hypothesis:
-    """A label sequence that `CTCDecoder` has found.
+    """A label sequence that a decoder has found.
 
     Attributes:
         labels: Its classes, without blanks.
         score: `ctc_score` plus `lm_score` and the hot words' bonuses.
-        ctc_score: Its log-probability, summed over the alignments that stayed in the beam.
+        ctc_score: Its log-probability, summed over the alignments that stayed in the beam. A
+            transducer's is here too.
         lm_score: What the language model adds, with its weight, `word_bonus` and the cost of
             unknown words. Subtract it from `score` to rescore with another model.
         spans: A `Span` for each label, from the best of those alignments.

@@ -19,7 +19,7 @@ from xbackend._distributed import preflight
 from xbackend._distributed.launching import launch
 from xbackend._distributed.preflight import Finding
 from xbackend._distributed.world import World
-from xbackend._kernels.loss.device import path_of
+from xbackend._kernels.ctc.check import PROGRAM
 from xbackend._native.cuda import compiler, driver
 from xbackend._native.extension import kernel_path
 from xbackend._params.access import get_state
@@ -139,7 +139,7 @@ def ctc(check: str, backend: str, device: str) -> TrialResult:
         return [Finding(check, "ok", "The loss and gradient are right.")], 0
     array = placement.asarray(_LOGITS, backend=backend, device=device)
     with cupy_arrays.on_device_of(array):
-        path = path_of(registry.lookup(backend).gpu.memory(array), "float32")
+        path = PROGRAM.path_of(registry.lookup(backend).gpu.memory(array), "float32")
     how = f"on the CUDA kernel for {path.module.target}" if path.module else "through the CPU"
     message = f"The loss and gradient are right, {how}."
     if not path.cause:

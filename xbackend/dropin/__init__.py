@@ -14,7 +14,9 @@ _NEEDS = {
     "espnet": None,
     "torch_functional": "pytorch",
     "torch_nn": "pytorch",
+    "torchaudio_functional": "pytorch",
     "warpctc_pytorch": "pytorch",
+    "warprnnt_pytorch": "pytorch",
 }
 
 

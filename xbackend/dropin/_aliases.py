@@ -14,6 +14,7 @@ from xbackend.errors import BackendBrokenError
 # Old module -> its drop-in. `chainer_ctc` is only the package around one.
 _ALIASES = {
     "warpctc_pytorch": "warpctc_pytorch",
+    "warprnnt_pytorch": "warprnnt_pytorch",
     "chainer_ctc": None,
     "chainer_ctc.warpctc": "chainer_ctc",
 }
@@ -57,7 +58,7 @@ def _replace_scorer(home: str, name: str) -> None:
 
 
 def install(*, torch: bool = False, espnet: bool = False) -> None:
-    """Make `import warpctc_pytorch` and `import chainer_ctc.warpctc` give the drop-ins.
+    """Make `import warpctc_pytorch`, `warprnnt_pytorch` or `chainer_ctc.warpctc` give the drop-ins.
 
     They take the place of installed originals. Call this at the top of the script, outside the
     `__main__` guard, so that every rank runs it.

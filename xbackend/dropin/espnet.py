@@ -24,8 +24,8 @@ import numpy as np
 from xbackend._core.host import to_numpy
 from xbackend._core.protocols import Array, HostArray
 from xbackend._ctc import prefix_scoring
-from xbackend._ctc.arguments import read_integers
 from xbackend._kernels.prefix_scoring.cpu import Conventions
+from xbackend._operations.arguments import read_integers
 from xbackend.dropin._aliases import ESPNET_SCORERS
 from xbackend.errors import ArgumentError
 

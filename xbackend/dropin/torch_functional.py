@@ -1,18 +1,18 @@
 """`torch.nn.functional.ctc_loss`."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from xbackend._backends.torch_backend import ctc
-from xbackend._core.protocols.ctc import LossArguments
+from xbackend._backends.torch_backend import operations
+from xbackend._ctc.forward_backward import CTC_LOSS
+from xbackend._ctc.objective import LossArguments
+from xbackend.dropin._reductions import TheirReduction, our_reduction
 from xbackend.errors import ArgumentError
 
 __all__ = ["ctc_loss"]
 
-_Reduction = Literal["none", "mean", "sum"]
-_REDUCTIONS = {"none": "none", "mean": "batch_mean", "sum": "sum"}
 _pytorchs_own = torch.nn.functional.ctc_loss  # `install` imports this module before it replaces it.
 
 
@@ -26,7 +26,7 @@ def ctc_loss(
     input_lengths: Any,
     target_lengths: Any,
     blank: int = 0,
-    reduction: _Reduction = "mean",
+    reduction: TheirReduction = "mean",
     zero_infinity: bool = False,
 ) -> torch.Tensor:
     """Return the value of `torch.nn.functional.ctc_loss`, which does not normalise its scores.
@@ -85,19 +85,18 @@ def with_pytorchs_options(
     if normalize and has_torch_function_variadic(*given):
         settings = blank, reduction, zero_infinity, normalize
         return handle_torch_function(with_pytorchs_options, given, *given, *settings)
-    if reduction not in _REDUCTIONS:
-        raise ArgumentError(f"reduction is {reduction!r}. Use one of {tuple(_REDUCTIONS)}.")
-    if ctc.has_no_kernel(scores):
+    reduced = our_reduction(reduction)
+    if operations.has_no_kernel(scores):
         log_probs = scores.log_softmax(-1) if normalize else scores
         return _pytorchs_own(log_probs, *given[1:], blank, reduction, zero_infinity)
     if isinstance(targets, torch.Tensor) and targets.is_floating_point():
         targets = targets.long()  # PyTorch does too.
     if unbatched := scores.dim() == 2:
         scores, targets = scores.unsqueeze(1), targets[None] if targets.dim() == 1 else targets
-    reduced = "sum" if unbatched and reduction == "none" else _REDUCTIONS[reduction]
+    reduced = "sum" if unbatched and reduction == "none" else reduced
     options = blank, "TBV", reduced, "zero" if zero_infinity else "inf", -1, normalize, False, True
     call = LossArguments(targets, _flat(input_lengths), _flat(target_lengths), *options)
     try:
-        return ctc.loss(scores, call)
+        return operations.apply(CTC_LOSS, (scores,), call)
     except ArgumentError as error:
         raise _Refusal(*error.args) from None

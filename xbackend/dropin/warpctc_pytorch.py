@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from xbackend._ctc.loss import Reduction, ctc_loss
+from xbackend._ctc.loss import ctc_loss
+from xbackend._operations.objective import Reduction
 
 __all__ = ["CTCLoss"]
 

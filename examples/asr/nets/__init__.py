@@ -1,1 +1,1 @@
-"""One convolutional encoder, written natively for each framework with the same attribute names."""
+"""The models, written natively for each framework with the same attribute names."""

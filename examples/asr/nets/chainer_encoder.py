@@ -1,4 +1,4 @@
-"""The encoder in Chainer."""
+"""The encoder, and a transducer on it, in Chainer."""
 
 import chainer
 import numpy as np
@@ -43,3 +43,29 @@ class Encoder(chainer.Chain):
         for block in self.blocks:
             hidden = block(hidden * mask)
         return self.output(functions.dropout(hidden, self.dropout), n_batch_axes=2), lengths
+
+
+class Transducer(Encoder):
+    """The encoder's output is the joiner's input. The predictor knows the last two labels."""
+
+    def __init__(
+        self, bins: int, labels: int, channels: int, dilations: tuple[int, ...], dropout: float
+    ) -> None:
+        super().__init__(bins, channels, channels, dilations, dropout)
+        with self.init_scope():
+            self.last = links.EmbedID(labels, channels)
+            self.earlier = links.EmbedID(labels, channels)
+            self.joiner = links.Linear(channels, labels)
+            self.ctc = links.Linear(channels, labels)
+
+    def predict(self, last: Variable, earlier: Variable) -> Variable:
+        return self.last(last) + self.earlier(earlier)
+
+    def join(self, frames: Variable, outputs: Variable) -> Variable:
+        return self.joiner(functions.tanh(frames + outputs))
+
+    def last_layer(self) -> tuple[Variable, Variable]:
+        return self.joiner.W, self.joiner.b
+
+    def ctc_logits(self, frames: Variable) -> Variable:
+        return self.ctc(frames, n_batch_axes=2)

@@ -1,4 +1,4 @@
-"""The encoder in PyTorch."""
+"""The encoder, and a transducer on it, in PyTorch."""
 
 import torch
 from torch import nn
@@ -36,3 +36,28 @@ class Encoder(nn.Module):
         for block in self.blocks:
             hidden = block(hidden * mask)
         return self.output(nn.functional.dropout(hidden, self.dropout, self.training)), lengths
+
+
+class Transducer(Encoder):
+    """The encoder's output is the joiner's input. The predictor knows the last two labels."""
+
+    def __init__(
+        self, bins: int, labels: int, channels: int, dilations: tuple[int, ...], dropout: float
+    ) -> None:
+        super().__init__(bins, channels, channels, dilations, dropout)
+        self.last = nn.Embedding(labels, channels)
+        self.earlier = nn.Embedding(labels, channels)
+        self.joiner = nn.Linear(channels, labels)
+        self.ctc = nn.Linear(channels, labels)
+
+    def predict(self, last: torch.Tensor, earlier: torch.Tensor) -> torch.Tensor:
+        return self.last(last) + self.earlier(earlier)
+
+    def join(self, frames: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+        return self.joiner(torch.tanh(frames + outputs))
+
+    def last_layer(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.joiner.weight, self.joiner.bias
+
+    def ctc_logits(self, frames: torch.Tensor) -> torch.Tensor:
+        return self.ctc(frames)

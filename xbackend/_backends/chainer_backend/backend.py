@@ -3,7 +3,6 @@
 from xbackend._backends.chainer_backend import (
     arrays,
     batch_norm,
-    ctc,
     distributed,
     engine,
     generators,
@@ -12,6 +11,7 @@ from xbackend._backends.chainer_backend import (
     loaders,
     models,
     multi_tensor,
+    operations,
     optimizer_state,
     optimizers,
     probing,
@@ -20,7 +20,7 @@ from xbackend._core.backend import Backend
 
 BACKEND = Backend(
     arrays=arrays,
-    ctc=ctc,
+    operations=operations,
     models=models,
     layers=layers,
     engine=engine.ChainerEngine,

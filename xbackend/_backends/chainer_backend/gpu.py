@@ -9,7 +9,7 @@ from chainer.backends import cuda
 
 from xbackend._core.cuda_support import Build, cupy_build
 from xbackend._core.protocols import HostArray
-from xbackend._native.cuda.cupy_memory import CupyMemory
+from xbackend._native.bare_memory import CupyMemory
 
 memory = CupyMemory
 

@@ -1,6 +1,8 @@
 // The alignment's Python function.
 #include "_kernels/extension/bindings.h"
 
+#include "_kernels/ctc/schedule.h"
+
 #include <optional>
 
 namespace xb {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xbackend._core.protocols import HostArray
-from xbackend._core.protocols.ctc import Threads
+from xbackend._core.protocols.operations import Threads
 from xbackend._kernels.numpy_lattice import NumpyLattice
 from xbackend._kernels.problem import Problem, run_native
 from xbackend._native import memory

@@ -61,13 +61,6 @@ struct Stream {
   }
 };
 
-// `_SPAN` in cpu.py reads this layout.
-PyObject* packed(const std::vector<Span>& spans) {
-  static_assert(sizeof(Span) == 24 && offsetof(Span, label) == 8);
-  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(spans.data()),
-                                   spans.size() * sizeof(Span));
-}
-
 PyObject* make_decoder(PyObject* arguments) {
   auto decoder = std::make_shared<Decoder>();
   PyObject *scorer, *spellings;

@@ -1,16 +1,14 @@
 """The beam search on NumPy arrays. It exists only in C++."""
 
+import functools
 from collections.abc import Iterable
-from typing import SupportsBytes
 
 from xbackend._core.protocols import HostArray
-from xbackend._core.protocols.ctc import Threads
+from xbackend._core.protocols.operations import Threads
 from xbackend._kernels.problem import Int32Array, with_contiguous_frames
+from xbackend._kernels.text.native import Found, KeptSpans
 from xbackend._native import extension
 from xbackend.errors import TooLargeError
-
-# A hypothesis: its score, its CTC score, its language model's score, and its packed spans.
-Found = tuple[float, float, float, SupportsBytes]
 
 
 def build() -> str:
@@ -58,17 +56,5 @@ class RunningSearch:
             )
         except MemoryError:
             raise _too_large() from None
-        return [(score, ctc, lm, _KeptSpans(self._handle, kept)) for score, ctc, lm, kept in found]
-
-
-class _KeptSpans:
-    """Spans that stay in their stream until they are read, since a copy costs their number."""
-
-    def __init__(self, handle: object, number: int) -> None:
-        self._handle, self._number = handle, number
-
-    def __bytes__(self) -> bytes:
-        return extension.native.stream_spans(self._handle, self._number)
-
-    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
-        return bytes, (bytes(self),)
+        read = functools.partial(extension.native.stream_spans, self._handle)
+        return [(score, ctc, lm, KeptSpans(read, kept)) for score, ctc, lm, kept in found]

@@ -25,14 +25,6 @@
 namespace xb {
 namespace {
 
-// A prefix is known by a 64-bit hash of its labels, so that one that leaves the beam and comes
-// back still finds its children. For a given label this is a bijection.
-uint64_t hash_with(uint64_t prefix, uint32_t label) {
-  uint64_t x = (prefix + label + 1) * 0x9e3779b97f4a7c15;
-  x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
-  return x ^ x >> 32;
-}
-
 struct Path {
   double score;  // the sum of its logits, less each frame's peak
   Span last;

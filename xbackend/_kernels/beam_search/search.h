@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "_kernels/extension/kernel.h"
+#include "_kernels/text/paths.h"
 #include "_kernels/text/scorer.h"
-#include "paths.h"
 
 namespace xb {
 

@@ -35,18 +35,21 @@ namespace {
 #include "_native/cpu/exponential.h"
 #include "_native/cpu/softmax.h"
 #include "_native/cpu/exact_sum.h"
-#include "_kernels/loss/normalization.h"
-#include "_kernels/loss/emissions.h"
-#include "_kernels/loss/lattice.h"
-#include "_kernels/loss/wide.h"
-#include "_kernels/loss/sweep.h"
-#include "_kernels/loss/loss.h"
-#include "_kernels/loss/short.h"
+#include "_kernels/ctc/normalization.h"
+#include "_kernels/ctc/emissions.h"
+#include "_kernels/ctc/lattice.h"
+#include "_kernels/ctc/wide.h"
+#include "_kernels/ctc/sweep.h"
+#include "_kernels/ctc/loss.h"
+#include "_kernels/ctc/short.h"
 #include "_kernels/alignment/viterbi.h"
 #include "_kernels/beam_search/frames.h"
 #include "_kernels/prefix_scoring/tiles.h"
 #include "_kernels/prefix_scoring/recursion.h"
 #include "_kernels/prefix_scoring/sums.h"
+#include "_kernels/transducer/dropout.cuh"
+#include "_kernels/transducer/lattice.cuh"
+#include "_kernels/transducer/rows.h"
 
 template <class R>
 void scale(char* frame, int classes, double factor) {
@@ -77,7 +80,8 @@ constexpr Kernels kKernels = {
     {kAlign<R, 0>, kAlign<R, 4>, kAlign<R, Digits::kMost - 1>},
     scale<R>,
     kFrameKernel<R>,
-    kPrefixKernel<R>};
+    kPrefixKernel<R>,
+    kTransducerKernel<R>};
 
 }  // namespace
 

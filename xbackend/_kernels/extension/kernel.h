@@ -3,6 +3,7 @@
 
 #include "_kernels/beam_search/frame_kernel.h"
 #include "_kernels/prefix_scoring/kernel.h"
+#include "_kernels/transducer/kernel.h"
 #include "_native/cpu/digits.h"
 #include "_native/cpu/workspace.h"
 
@@ -56,6 +57,7 @@ struct Kernels {
   void (*scale)(char* frame, int classes, double factor);
   FrameKernel frame;
   PrefixKernel prefix;
+  transducer::Kernel transducer;
 };
 
 struct InstructionSet {

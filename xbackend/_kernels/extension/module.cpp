@@ -10,6 +10,8 @@ extern PyMethodDef alignment_methods[];
 extern PyMethodDef beam_search_methods[];
 extern PyMethodDef ngram_methods[];
 extern PyMethodDef text_methods[];
+extern PyMethodDef transducer_methods[];
+extern PyMethodDef transducer_search_methods[];
 extern PyMethodDef prefix_scoring_methods[];
 
 namespace {
@@ -20,6 +22,8 @@ PyMethodDef* const kOperations[] = {
     beam_search_methods,
     ngram_methods,
     text_methods,
+    transducer_methods,
+    transducer_search_methods,
     prefix_scoring_methods,
 };
 

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from xbackend._core.protocols import HostArray
-from xbackend._core.protocols.ctc import Threads
+from xbackend._core.protocols.operations import Threads
 from xbackend._kernels.problem import Int32Array, with_contiguous_frames
 from xbackend._native import memory
 from xbackend._native.extension import native, native_build

@@ -13,11 +13,6 @@ constexpr int kMostLanes = 8;
 
 std::atomic<uint64_t> scorers_made{0};
 
-// Handing work to a thread pays from about 30 microseconds each.
-int workers_for(double nanoseconds, Threads threads) {
-  return int(std::clamp(nanoseconds / 30000, 1.0, double(threads.count)));
-}
-
 size_t padded(int frames) { return (frames + kFramePadding - 1) / kFramePadding * kFramePadding; }
 
 int origin_of(int frame) { return frame / kFramePadding * kFramePadding; }

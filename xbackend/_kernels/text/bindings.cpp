@@ -137,6 +137,13 @@ std::vector<std::string> read_texts(PyObject* tuple) {
   return texts;
 }
 
+// `_SPAN` in hypothesis.py reads this layout.
+PyObject* packed(const std::vector<Span>& spans) {
+  static_assert(sizeof(Span) == 24 && offsetof(Span, label) == 8);
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(spans.data()),
+                                   spans.size() * sizeof(Span));
+}
+
 PyMethodDef text_methods[] = {
     {"make_speller", raising<make_speller>, METH_O, "A handle for what some tokens can spell."},
     {"can_spell", raising<can_spell>, METH_VARARGS, "A flag for each line."},

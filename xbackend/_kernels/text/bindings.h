@@ -2,6 +2,7 @@
 #pragma once
 
 #include "_kernels/extension/objects.h"
+#include "paths.h"
 #include "scorer.h"
 
 namespace xb {
@@ -11,5 +12,8 @@ std::shared_ptr<const AnyScorer> scorer_of(PyObject* handle);
 
 // From a tuple of bytes.
 std::vector<std::string> read_texts(PyObject* tuple);
+
+// As a `Hypothesis` holds them.
+PyObject* packed(const std::vector<Span>& spans);
 
 }  // namespace xb

@@ -1,13 +1,29 @@
 """The C++ that scores text. A spelling is UTF-8 with a space wherever a word ends."""
 
 import enum
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, SupportsBytes
 
 import numpy as np
 
 from xbackend._kernels.ngram.model import NgramModel
 from xbackend._native import extension
+
+# A hypothesis: its score, the model's own part, the language model's, and its packed spans.
+Found = tuple[float, float, float, SupportsBytes]
+
+
+class KeptSpans:
+    """Spans that stay in their stream until they are read, since a copy costs their number."""
+
+    def __init__(self, read: Callable[[int], bytes], number: int) -> None:
+        self._read, self._number = read, number
+
+    def __bytes__(self) -> bytes:
+        return self._read(self._number)
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (bytes(self),)
 
 
 class Weights(NamedTuple):

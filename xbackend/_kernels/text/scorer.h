@@ -69,6 +69,7 @@ class Scorer {
     return estimate(to) - estimate(from);
   }
 
+  double lm_estimate(const Context& context) const { return lm_.estimate(context.lm); }
   double estimate(const Context& context) const {
     return lm_.estimate(context.lm) + context.rewards + hot_words_.credit(context.phrase);
   }

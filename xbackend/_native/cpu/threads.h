@@ -1,6 +1,7 @@
 // Runs numbered tasks on several threads.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 
@@ -12,6 +13,11 @@ struct Threads {
   // operations. Other threads would fight them for the cores, so the tasks go to those workers.
   bool shares_openmp;
 };
+
+// Handing work to a thread pays from about 30 microseconds each.
+inline int workers_for(double nanoseconds, Threads threads) {
+  return int(std::clamp(nanoseconds / 30000, 1.0, double(threads.count)));
+}
 
 // Call once, before any fork that matters.
 void watch_for_forks();

@@ -81,7 +81,7 @@ def _compile(files: dict[str, bytes], options: list[str], target: str) -> bytes:
 
 def _cache_path(key: str) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "xbackend", f"ctc-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin")
+    return Path(home, "xbackend", f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin")
 
 
 def _read_cached(path: Path) -> bytes | None:

@@ -5,14 +5,40 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from xbackend._core.protocols import Array
+from xbackend._core.protocols.operations import DeviceMemory
 from xbackend._native.cuda import compiler
 from xbackend.errors import KernelError
 
 # CUDA queues a copy of up to this size from ordinary memory, and does not wait for the stream.
 _QUEUED_COPY_BYTES = 64 * 1024
 
+# What XB_LOGIT of runtime.cuh is for each dtype.
+LOGIT_TYPES = {
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    "float32": "float",
+    "float64": "double",
+}
+# Half precision rounds a gradient of up to 2 in steps of 2^-10, and bfloat16 in steps of 2^-7.
+GRADIENT_TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-9}
+
 # A kernel's name, its grid's two sizes, a block's threads, and its bytes of dynamic shared memory.
 Launch = tuple[str, int, int, int, int]
+
+
+def loss_dtype(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def check_incoming(memory: DeviceMemory, incoming: Array, dtype: str, batch: int) -> int:
+    """Its stride over the utterances, which is 0 for a scalar."""
+    if memory.dtype(incoming) != dtype or (incoming.ndim and incoming.shape != (batch,)):
+        raise KernelError(
+            f"The loss's incoming gradient is {memory.dtype(incoming)} of shape "
+            f"{tuple(incoming.shape)}. Pass a {dtype} array of the loss's shape."
+        )
+    return memory.strides(incoming)[0] if incoming.ndim else 0
 
 
 def _failure(status: Any, action: str) -> Exception:

@@ -60,12 +60,18 @@ struct Strided {
   }
 };
 
-// Combines in an order that depends only on the block's size. Every thread gets the result.
 template <class T, class Combine>
-__device__ T over_block(T value, T (&warps)[kWarp], Combine combine) {
+__device__ T over_warp(T value, Combine combine) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
   }
+  return value;
+}
+
+// Combines in an order that depends only on the block's size. Every thread gets the result.
+template <class T, class Combine>
+__device__ T over_block(T value, T (&warps)[kWarp], Combine combine) {
+  value = over_warp(value, combine);
   if (blockDim.x == kWarp) return value;
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = value;
   __syncthreads();

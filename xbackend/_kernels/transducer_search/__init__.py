@@ -1,0 +1,1 @@
+"""The transducer's search, which asks Python for what the networks say."""

@@ -1,0 +1,1 @@
+"""What operations on logits share: arguments, reductions, and targets that do not fit."""

@@ -1,0 +1,1 @@
+"""What the transducer's losses and its search mean, for every framework and device."""
