@@ -190,3 +190,12 @@ def test_the_errors():
         assert all(
             issubclass(getattr(xb.errors, name), base) for base in (xb.XBackendError, *bases)
         )
+
+
+@pytest.mark.chainer
+@pytest.mark.parametrize("name", ["ParallelUpdater", "MultiprocessParallelUpdater"])
+def test_an_updater_is_a_subclass_with_the_originals_signature(name):
+    from chainer.training import updaters
+
+    assert issubclass(getattr(xb.dropin.chainer_trainer, name), getattr(updaters, name))
+    assert signature_of(xb.dropin.chainer_trainer, name) == signature_of(updaters, name)

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import sys
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,25 +18,49 @@ from tensorboardX import SummaryWriter
 
 import xbackend as xb
 
-UNSUPPORTED = """dec_init enc_init freeze_mods grad_noise num_encs num_spkrs rnnlm
-    save_interval_iters sortagrad train_dtype use_frontend"""
+UNSUPPORTED = ("grad_noise", "num_encs", "num_spkrs", "rnnlm", "sortagrad", "use_frontend")
+PRECISIONS = {"float32": "float32", "O0": "float32", "O1": "float16", "O2": "float16"}
 EXPORT = {"chainer": "chainer.serializers:save_npz", "pytorch": "espnet.asr.asr_utils:torch_save"}
 
 
-def make_updater(model: Any, args: argparse.Namespace) -> xb.Updater:
-    def noam(step: int) -> float:
-        ramp = min(step**-0.5, step * args.transformer_warmup_steps**-1.5)
-        return args.transformer_lr * args.adim**-0.5 * ramp
+def starting_with(prefixes: list[str], names: Iterable[str]) -> list[str]:
+    """ESPnet's lists of modules match the start of a name, as "dec.dec" does."""
+    if not (found := [name for name in names if name.startswith(tuple(prefixes))]):
+        raise ValueError(f"No name in the model starts with {' or '.join(prefixes)}.")
+    return found
 
-    name, options, schedule = {
-        "adadelta": ("adadelta", {"lr": 1.0, "rho": 0.95, "eps": args.eps}, None),
-        "adam": ("adam", {"lr": 1e-3}, None),
-        "noam": ("adam", {"lr": 1.0, "betas": (0.9, 0.98), "eps": 1e-9}, noam),
+
+def make_model(dims: list[int], args: argparse.Namespace) -> Any:
+    model = dynamic_import(args.model_module)(*dims, args)
+    for path, modules in (args.enc_init, args.enc_init_mods), (args.dec_init, args.dec_init_mods):
+        if path:
+            xb.load(path, model, only=starting_with(modules, xb.get_state(model)))
+    if args.freeze_mods:
+        xb.freeze(model, starting_with(args.freeze_mods, dict(xb.named_parameters(model))))
+    return model
+
+
+def make_noam(args: argparse.Namespace) -> Callable[[int], float]:
+    if "transducer" in args.model_module:
+        return xb.noam(args.noam_adim, args.optimizer_warmup_steps, args.noam_lr)
+    return xb.noam(args.adim, args.transformer_warmup_steps, args.transformer_lr)
+
+
+def make_updater(model: Any, args: argparse.Namespace) -> xb.Updater:
+    name, options = {
+        "adadelta": ("adadelta", {"lr": 1.0, "rho": 0.95, "eps": args.eps}),
+        "adam": ("adam", {"lr": 1e-3}),
+        "noam": ("adam", {"lr": 1.0, "betas": (0.9, 0.98), "eps": 1e-9}),
     }[args.opt]
     optimizer = xb.make_optimizer(model, name, weight_decay=args.weight_decay, **options)
-    augmented = make_collate(model, args, trains=True)
     return xb.Updater(
-        model, optimizer, loss_fn, collate=augmented, clip_norm=args.grad_clip, schedule=schedule
+        model,
+        optimizer,
+        loss_fn,
+        collate=make_collate(model, args, trains=True),
+        clip_norm=args.grad_clip,
+        schedule=make_noam(args) if args.opt == "noam" else None,
+        precision=PRECISIONS[args.train_dtype],
     )
 
 
@@ -51,10 +76,11 @@ def train(world: xb.World, args: argparse.Namespace) -> None:
     batches = xb.Batches.of(read_batches(args.train_json, args), shuffle=True, seed=args.seed)
     valid = read_batches(args.valid_json, args)
     dims = [valid[0][0][1][side][0]["shape"][-1] for side in ("input", "output")]
-    model = dynamic_import(args.model_module)(*dims, args)
+    model = make_model(dims, args)
     updater, plain = make_updater(model, args), make_collate(model, args, trains=False)
     log = xb.load(args.resume, updater, batches=batches).extra if args.resume else []
     watched, stopper = "acc" if args.criterion == "acc" else "loss", args.early_stop_criterion
+    interval = args.save_interval_iters
 
     def report(values: dict[str, float]) -> None:
         if world.is_main:
@@ -71,8 +97,9 @@ def train(world: xb.World, args: argparse.Namespace) -> None:
             for step in updater.run(batches, accum_grad=args.accum_grad, workers=workers):
                 if step.step % args.report_interval_iters == 0 and not step.skipped:
                     report({**step.stats, "grad_norm": step.grad_norm, "lr": step.lr})
-                if step.stop_requested:
+                if step.stop_requested or (interval and step.step % interval == 0):
                     xb.save(out / f"snapshot.iter.{step.step}", updater, batches=batches, extra=log)
+                if step.stop_requested:
                     return
             stats = updater.evaluate(valid, collate=plain, workers=workers).stats
             log.append({"epoch": batches.epoch, **{f"validation/{k}": v for k, v in stats.items()}})
@@ -95,9 +122,11 @@ def train(world: xb.World, args: argparse.Namespace) -> None:
 
 
 def launch(devices: str | None, args: argparse.Namespace) -> None:
-    for name in UNSUPPORTED.split():
+    for name in UNSUPPORTED:
         if getattr(args, name) != asr_train.get_parser().get_default(name):
             sys.exit(f"error: this script has no --{name.replace('_', '-')}. Leave it out.")
+    if args.train_dtype not in PRECISIONS:
+        sys.exit(f"error: this script's --train-dtype is one of {', '.join(PRECISIONS)}.")
     Path(args.outdir).mkdir(parents=True, exist_ok=True)
     by_count = "auto" if args.ngpu is None else list(range(args.ngpu)) or "cpu"
     xb.launch(train, args=(args,), backend=args.backend, devices=devices or by_count)

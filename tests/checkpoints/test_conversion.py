@@ -73,13 +73,6 @@ def test_lists_sequentials_and_bare_parameters(origin, carry):
     assert_same_function(source, target, run_nested, inputs(4, 3))
 
 
-def test_an_npz_of_a_sequential_whose_links_look_alike_is_read_with_a_warning(carry):
-    source, target = nested_model("chainer", 0), nested_model("pytorch", 1)
-    with pytest.warns(SettingsWarning, match="taken to be from a chainer.Sequential"):
-        carry(source, target, "framework")
-    assert_same_function(source, target, run_nested, inputs(4, 3))
-
-
 @pytest.mark.parametrize("kind", ["Sequential", "ChainList"])
 def test_shapes_tell_an_npz_of_a_sequential_from_one_of_a_list(kind, carry):
     import chainer

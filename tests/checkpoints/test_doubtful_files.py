@@ -1,14 +1,15 @@
 """Files that can be read in more than one way, or that are damaged."""
 
+import ast
 import itertools
 import os
 import pickle
+import re
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
-from builders.layers import assert_same_function, assert_same_state, container, linear, write
+from builders.layers import assert_same_state, container, linear, write
 
 import xbackend as xb
 from xbackend._checkpoints.convert import counterparts
@@ -16,28 +17,56 @@ from xbackend._tools.inspection import describe
 from xbackend.errors import CheckpointError, SettingsWarning, StateError
 
 
-def call(model, x):
-    return model(x)
+def readings(error):
+    found = re.findall(r"    (.*): rename=({.*})", str(error))
+    return {source: ast.literal_eval(rename) for source, rename in found}
 
 
 @pytest.mark.chainer
 @pytest.mark.pytorch
 class TestNumbering:
-    def test_a_sequential_into_a_list_warns_and_rename_settles_it(self, path):
+    @pytest.mark.parametrize("kind", ["Sequential", "ChainList"])
+    @pytest.mark.parametrize("into", ["Sequential", "ModuleList"])
+    def test_a_doubt_is_refused_with_the_rename_of_each_reading(self, kind, into, path):
         import chainer
         from torch import nn
 
-        source = chainer.Sequential(*(linear("chainer") for _ in range(4)))
-        target = nn.ModuleList(linear("pytorch") for _ in range(4))
-        write(path, source, "framework")
-        with pytest.warns(SettingsWarning, match="another order fits too"):
-            xb.load(path, target)
-        assert not xb.load(path, target, rename=dict(zip("0123", "0321", strict=True))).differences
-        assert_same_function(source, nn.Sequential(*target), call, np.ones((1, 3), np.float32))
+        source = getattr(chainer, kind)(*(linear("chainer") for _ in range(4)))
+        layers = [linear("pytorch") for _ in range(4)]
+        target = nn.Sequential(*layers) if into == "Sequential" else nn.ModuleList(layers)
+        write(path, container("chainer", net=source), "framework")
+        model, rename = container("pytorch", blocks=target), {"net": "blocks"}
+        with pytest.raises(StateError, match="blocks: the file's numbers fit in several") as caught:
+            xb.load(path, model, rename=rename, strict=False)
+        xb.load(path, model, rename=readings(caught.value)[f"a {kind}"])
+        for ours, theirs in zip(source, target, strict=True):
+            np.testing.assert_array_equal(xb.to_numpy(theirs.weight), ours.W.array)
+
+    def test_numbers_in_the_names_of_links_keep_their_order_also_in_an_average(self, path):
+        import chainer
+        from torch import nn
+
+        links = [linear("chainer") for _ in range(6)]
+        source = chainer.Chain(**{f"encoders.{at}": each for at, each in enumerate(links)})
+        write(path, container("chainer", encoder=source), "framework")
+        xb.average_checkpoints([path, path], path.with_name("mean"))
+        for file in path, path.with_name("mean"):
+            blocks = nn.Sequential(*(linear("pytorch") for _ in links))
+            xb.load(file, container("pytorch", encoder=container("pytorch", encoders=blocks)))
+            for ours, theirs in zip(links, blocks, strict=True):
+                np.testing.assert_array_equal(xb.to_numpy(theirs.weight), ours.W.array)
 
     def test_no_mix_of_links_and_functions_loads_wrongly_in_silence(self, path):
         import chainer
         from torch import nn
+
+        def is_right(source, target):
+            pairs = zip(source, target, strict=True)
+            return all(
+                np.array_equal(a.W.array, xb.to_numpy(b.weight))
+                for a, b in pairs
+                if hasattr(a, "W")
+            )
 
         makers = {"L": lambda: linear("chainer"), "f": lambda: chainer.functions.tanh}
         for spec in itertools.product("LfA", repeat=5):
@@ -47,15 +76,15 @@ class TestNumbering:
             target = nn.Sequential(*(nn.Linear(3, 3) if s == "L" else nn.Tanh() for s in spec))
             path.unlink(missing_ok=True)  # Overwriting makes some file systems flush.
             write(path, source, "framework")
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", SettingsWarning)
-                report = xb.load(path, target)
-            right = all(
-                np.array_equal(source[i].W.array, xb.to_numpy(target[i].weight))
-                for i, each in enumerate(spec)
-                if each == "L"
-            )
-            assert right or report.differences, spec
+            try:
+                xb.load(path, target)
+                outcomes = [is_right(source, target)]
+            except StateError as error:
+                outcomes = []
+                for rename in re.findall(r"rename=({.*})", str(error)):
+                    xb.load(path, target, rename=ast.literal_eval(rename))
+                    outcomes.append(is_right(source, target))
+            assert any(outcomes), spec
 
     def test_each_list_is_told_by_its_own_shapes(self, path):
         import chainer
@@ -166,3 +195,56 @@ def test_an_average_checks_layers_and_drops_wrappers(tmp_path):
     write(a, nn.DataParallel(nn.Linear(2, 2)), "framework")
     xb.average_checkpoints([a, a], out)
     assert set(load_file(out)) == {"weight", "bias"}
+
+
+@pytest.mark.chainer
+@pytest.mark.pytorch
+def test_a_built_in_layer_without_arrays_of_its_own_is_a_container(path, monkeypatch):
+    import chainer
+    from chainer import links
+    from torch import nn
+
+    def fused(arrays):
+        stacked = {
+            f"in_proj_{k}": np.concatenate([arrays[f"{x}.{v}"] for x in "qkv"])
+            for k, v in (("weight", "W"), ("bias", "b"))
+        }
+        return stacked | {"out_proj.weight": arrays["o.W"], "out_proj.bias": arrays["o.b"]}
+
+    attention = type("Attention", (chainer.Chain,), {})(**{x: links.Linear(4, 4) for x in "qkvo"})
+    layers = {"linear1": links.Linear(4, 8), "linear2": links.Linear(8, 4)}
+    layers |= {f"norm{n}": links.LayerNormalization(4, eps=1e-5) for n in (1, 2)}
+    xb.save(path, chainer.Chain(self_attn=attention, **layers))
+    twin = nn.TransformerEncoderLayer(4, 2, 8)
+    with pytest.raises(StateError, match="self_attn: MultiheadAttention is no exact twin"):
+        xb.load(path, twin)
+    monkeypatch.setattr(counterparts, "_REGISTERED", [])
+    xb.register_layer(chainer="Attention", pytorch=nn.MultiheadAttention, to_pytorch=fused)
+    xb.load(path, twin)
+    np.testing.assert_array_equal(xb.to_numpy(twin.linear1.weight), layers["linear1"].W.array)
+
+
+@pytest.mark.chainer
+@pytest.mark.pytorch
+def test_one_error_lists_every_kind_of_mismatch(path, monkeypatch):
+    from chainer import links
+    from torch import nn
+
+    monkeypatch.setattr(counterparts, "_REGISTERED", [])
+    xb.register_layer(chainer="Bias", pytorch="PReLU", to_pytorch=lambda arrays: arrays["absent"])
+    ours = {f"gru{n}": links.StatelessGRU(2, 2) for n in range(20)}
+    theirs = {f"gru{n}": nn.GRUCell(2, 2) for n in range(20)}
+    ours |= {
+        "wide": links.Linear(2, 3),
+        "norm": links.LayerNormalization(2),
+        "old": links.Linear(1, 1),
+    }
+    theirs |= {"wide": nn.Linear(2, 4), "norm": nn.LayerNorm(2), "new": nn.Linear(1, 1)}
+    xb.save(path, container("chainer", own=links.Bias(shape=(1,)), **ours))
+    with pytest.raises(StateError) as caught:
+        xb.load(path, container("pytorch", own=nn.PReLU(), **theirs))
+    for words in (
+        "GRUCell is no exact twin", "(4, 2) in the model", "norm: eps is 1e-05 here",
+        "missing from the state: new.", "not in the model: old.", "KeyError: 'absent'",
+    ):  # fmt: skip
+        assert words in str(caught.value)

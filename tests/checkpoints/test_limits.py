@@ -169,7 +169,6 @@ def lines_run(function, *args):
 
 @pytest.mark.chainer
 @pytest.mark.pytorch
-@pytest.mark.filterwarnings("ignore::xbackend.errors.SettingsWarning")
 @pytest.mark.parametrize("nested", [False, True])
 def test_the_work_for_a_list_in_an_npz_is_linear(nested, path):
     import chainer
@@ -183,7 +182,11 @@ def test_the_work_for_a_list_in_an_npz_is_linear(nested, path):
             source = [chainer.links.StatelessLSTM(1, 1) for _ in range(count)]
             target = [nn.LSTMCell(1, 1) for _ in range(count)]
         write(path, chainer.ChainList(*source), "framework")
-        return lines_run(xb.load, path, nn.ModuleList(target))
+        return lines_run(refusal, nn.ModuleList(target))
+
+    def refusal(model):
+        with pytest.raises(StateError, match="several orders"):
+            xb.load(path, model)
 
     assert work(48) < 4.4 * work(12)
 

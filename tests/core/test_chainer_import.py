@@ -1,13 +1,8 @@
 """A plain `import chainer` works after `import xbackend`."""
 
-import importlib.util
-from pathlib import Path
-
 import numpy as np
 import pytest
 from processes import run_python
-
-from xbackend._backends.chainer_backend.compat import EDITS
 
 pytestmark = pytest.mark.chainer
 
@@ -47,14 +42,6 @@ def test_it_imports_in_a_spawned_worker():
             result = pool.apply_async(chainer.functions.relu, [numpy.array([-1.0, 2.0])]).get(60)
         assert result.array.tolist() == [0, 2]
     """)
-
-
-@pytest.mark.parametrize("module", EDITS)
-def test_every_edit_finds_its_text(module):
-    root = Path(importlib.util.find_spec("chainer").origin).parents[1]
-    path = root.joinpath(*module.split("."))
-    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
-    assert [old for old, _ in EDITS[module] if old not in source] == []
 
 
 def test_functions_that_used_removed_numpy_names():

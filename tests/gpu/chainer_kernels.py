@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from xbackend._backends.chainer_backend import compat
+from xbackend._core.import_hooks import edited
 
 _INTEGERS = {"I", "P", "Q", "S"}  # the placeholders of Chainer's indices and addresses
 _ROOTS = {"xp": "cupy", "cupy": "cupy", "cupyx": "cupyx"}
@@ -41,7 +41,7 @@ def modules():
     root = Path(importlib.util.find_spec("chainer").origin).parents[1]
     for path in sorted([*root.glob("chainer/**/*.py"), *root.glob("chainermn/**/*.py")]):
         name = ".".join(path.relative_to(root).with_suffix("").parts)
-        yield name, ast.parse(compat.edited(name, path.read_text()))
+        yield name, ast.parse(edited(name, path.read_text()))
 
 
 def collect():

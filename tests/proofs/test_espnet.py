@@ -129,3 +129,64 @@ def test_torch_snapshot_and_torch_resume_repeat_the_unbroken_run(tmp_path, monke
     resumed.run()
     assert resumed.updater.get_optimizer("main").eps == 1e-4 / 8
     np.testing.assert_equal(xb.get_state(resumed.updater.model), xb.get_state(whole.updater.model))
+
+
+def train_from_espnets_parts(world, out, resume=None):
+    """With a loader that collates, as ESPnet's own `train` makes it."""
+    import chainer
+    import espnet_e2e
+    import torch
+    from espnet.asr.asr_utils import torch_resume, torch_snapshot
+    from espnet.nets.pytorch_backend.transformer.optimizer import get_std_opt
+    from espnet.utils.dataset import ChainerDataLoader
+
+    xb.seed(1)
+    model = espnet_e2e.make_model("pytorch", 1.0)
+    noam = get_std_opt(model.parameters(), 8, 4, 0.1)
+    examples = sorted(espnet_e2e.corpus(), key=lambda example: -len(example[0]))
+    batches = [
+        tuple(map(torch.tensor, espnet_e2e.pytorch_inputs(examples[at : at + 3])))
+        for at in (0, 3, 6)
+    ]
+    loader = ChainerDataLoader(dataset=batches, batch_size=1, collate_fn=lambda x: x[0])
+    valid = ChainerDataLoader(**loader.kwargs)
+    rates = []
+    if world is None:  # ESPnet's own step is the reference.
+        for batch in batches * 2:
+            noam.zero_grad()
+            model(*batch).backward()
+            noam.step()
+            rates.append(noam._rate)
+    else:
+        inner = xb.Updater(model, noam, espnet_e2e.loss_fn, world=world)
+        updater = xb.dropin.chainer_trainer.TrainerUpdater(inner, loader)
+        trainer = chainer.training.Trainer(updater, (2, "epoch"), str(out / str(world.rank)))
+        trainer.extend(updater.evaluator(valid))
+        trainer.extend(lambda _: rates.append(noam._rate))
+        trainer.extend(torch_snapshot())
+        if resume:
+            with torch.serialization.safe_globals(
+                [
+                    np.empty(0).__reduce__()[0],
+                    np.ndarray,
+                    np.dtype,
+                    *(type(np.dtype(x)) for x in "?BldU"),
+                ]
+            ):
+                torch_resume(resume, trainer)
+        trainer.run()
+        assert noam._step == 6 and "validation/main/loss_ctc" in trainer.observation
+    return rates, xb.get_state(model)["ctc.ctc_lo.weight"]
+
+
+@pytest.mark.chainer
+@pytest.mark.pytorch
+def test_noam_and_espnets_loader_work_under_a_trainer(open_job, tmp_path):
+    expected_rates, expected = train_from_espnets_parts(None, None)
+    job = open_job("pytorch", 2)
+    for rates, weight in job(train_from_espnets_parts, tmp_path):
+        assert rates == pytest.approx(expected_rates)
+        np.testing.assert_allclose(weight, expected, atol=1e-4)
+    for rates, resumed in job(train_from_espnets_parts, tmp_path, tmp_path / "0" / "snapshot.ep.1"):
+        assert rates == pytest.approx(expected_rates[3:])
+        np.testing.assert_array_equal(resumed, weight)

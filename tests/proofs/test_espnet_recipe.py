@@ -1,4 +1,4 @@
-"""examples/espnet, as a user runs it: ESPnet's own flags go in, and its own files come out."""
+"""examples/espnet, and ESPnet's own programs under `xbackend run`, as a user runs them."""
 
 import json
 import re
@@ -25,6 +25,11 @@ RNN = (
 TRANSFORMER = (
     "--elayers 1 --eunits 8 --dlayers 1 --dunits 8 --adim 8 --aheads 2 --opt noam "
     "--transformer-warmup-steps 4 --transformer-lr 0.2"
+)
+TRANSDUCER = (
+    "--etype blstmp --elayers 1 --eunits 8 --eprojs 8 --subsample 4_1 --dunits 8 --dec-embed-dim 8 "
+    "--joint-dim 8 --criterion loss "
+    "--model-module espnet.nets.pytorch_backend.e2e_asr_transducer:E2E"
 )
 
 
@@ -190,3 +195,110 @@ def test_a_flag_that_would_be_ignored_is_refused(dump, tmp_path):
     assert done.returncode == 1
     assert done.stderr.endswith("error: this script has no --sortagrad. Leave it out.\n")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.pytorch
+def test_espnets_transducer_learns_on_two_ranks(dump, tmp_path):
+    # On the command line, ESPnet's transducer would read --opt as short for another flag.
+    (tmp_path / "noam.yaml").write_text("opt: noam")
+    noam = f"--config {tmp_path}/noam.yaml --noam-adim 8 --noam-lr 0.2 --optimizer-warmup-steps 4"
+    done = asr_train(dump, tmp_path, "pytorch", f"{TRANSDUCER} {noam} --devices cpu,cpu --epochs 3")
+    first, _, last = (each["validation/main/loss"] for each in log_of(done, tmp_path))
+    assert last < first / 2
+
+
+def test_a_frozen_encoder_keeps_the_weights_that_it_was_given(backend, dump, tmp_path):
+    flags, source, out = f"{RNN} --ngpu 0 --epochs 1", tmp_path / "source", tmp_path / "out"
+    log_of(asr_train(dump, source, backend, flags), source)
+    flags += " --seed 2 --freeze-mods enc.enc,dec.emb --dec-init-mods dec. --save-interval-iters 2"
+    best = source / "model.loss.best"
+    log_of(asr_train(dump, out, backend, flags, "--enc-init", best, "--dec-init", best), out)
+    before, after = (
+        weights_in(backend, source / "snapshot.ep.1"),
+        weights_in(backend, out / "snapshot.iter.2"),
+    )
+    kept = {name for name in before if np.array_equal(before[name], after[name])}
+    assert kept == {name for name in before if name.startswith(("enc.enc.", "dec.embed."))} != set()
+
+
+@pytest.mark.pytorch
+def test_apexs_level_is_autocast(dump, tmp_path):
+    module = "espnet.nets.pytorch_backend.e2e_asr_transformer:E2E"
+    flags = f"{TRANSFORMER} --model-module {module} --devices cpu --epochs 1"
+    flags += " --transformer-lr 1e-9 --train-dtype"
+    full, half = (
+        log_of(asr_train(dump, tmp_path / x, "pytorch", flags, x), tmp_path / x)[0]
+        for x in ("O0", "O1")
+    )
+    assert full != half and half["validation/main/loss"] == pytest.approx(
+        full["validation/main/loss"], rel=0.01
+    )
+
+
+def espnet(program, *flags):
+    line = [sys.executable, "-m", "xbackend", "run", "-m", f"espnet.bin.{program}", "--ngpu", "0"]
+    done = subprocess.run(
+        [*line, *map(str, flags)], capture_output=True, text=True, env=ENVIRONMENT
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("xbackend: ESPnet 0.10.6 runs with") == 1
+
+
+@pytest.mark.parametrize("kind", ["rnn", "transformer", "builtin ctc", "transducer"])
+def test_espnets_own_programs_train_resume_and_recognise(backend, kind, dump, tmp_path):
+    if (kind, backend) in [("transducer", "chainer"), ("builtin ctc", "pytorch")]:
+        pytest.skip("ESPnet has no such model")
+    module = f"--model-module espnet.nets.{backend}_backend.e2e_asr_transformer:E2E"
+    flags = {
+        "rnn": RNN,
+        "transformer": f"{TRANSFORMER} {module}",
+        "builtin ctc": f"{TRANSFORMER} {module} --ctc_type builtin",
+        "transducer": f"{TRANSDUCER} --eps 1e-3",
+    }[kind]
+    _, *given = arguments(dump, tmp_path, backend, f"{flags} --report-interval-iters 3")
+    espnet("asr_train", *given, "--epochs", 1)
+    espnet("asr_train", *given, "--epochs", 3, "--resume", tmp_path / "snapshot.ep.1")
+    log = json.loads((tmp_path / "log").read_text())
+    assert log[-1]["epoch"] == 3 and log[-1]["iteration"] == 9
+    assert log[-1]["main/loss"] < log[0]["main/loss"]
+
+    files = "--recog-json", dump / "test.json", "--model", tmp_path / "model.loss.best"
+    search = ["--beam-size", "2", "--ctc-weight", "0.3"] + ["--batchsize", 0] * (kind != "rnn")
+    espnet("asr_recog", "--backend", backend, *files, *search, "--result-label", tmp_path / "found")
+    found = json.loads((tmp_path / "found").read_text())["utts"]
+    assert len(found) == 2 and all(each["output"][0]["score"] < 0 for each in found.values())
+
+
+def test_every_remedy_finds_its_text():
+    import espnet
+
+    from xbackend.dropin._espnet_remedies import EDITS
+
+    for module, edits in EDITS.items():
+        path = Path(espnet.__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+        assert [old for old, _ in edits if old not in path.read_text()] == [], module
+
+
+@pytest.mark.pytorch
+def test_safe_loading_stays_on_beside_espnet(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import argparse, espnet.asr.asr_utils, torch\n"
+        "torch.save(argparse.Namespace(), 'file'); torch.load('file')"
+    )
+    line = [sys.executable, "-m", "xbackend", "run", "program.py"]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, env=ENVIRONMENT)
+    assert done.returncode == 1 and "Weights only load failed" in done.stderr
+
+
+@pytest.mark.chainer
+@pytest.mark.filterwarnings("ignore::xbackend.errors.SettingsWarning")
+def test_an_updater_takes_over_from_espnets_own(dump, tmp_path):
+    _, *given = arguments(dump, tmp_path, "chainer", RNN)
+    espnet("asr_train", *given, "--epochs", 1)
+    model = espnets_model("chainer", tmp_path / "model.loss.best")
+    updater = xb.Updater(model, xb.make_optimizer(model, "adadelta", lr=1), lambda *_: None)
+    xb.load(tmp_path / "snapshot.ep.1", updater)
+    with np.load(tmp_path / "snapshot.ep.1") as file:
+        expected = file["updater/optimizer:main/ctc/ctc_lo/W/msdx"]
+    assert updater.step == 3 and expected.any()
+    np.testing.assert_array_equal(model.ctc.ctc_lo.W.update_rule.state["acc_delta"], expected)

@@ -109,6 +109,7 @@ def test_sigterm_stops_the_trainer(backend, tmp_path):
 
     def main(world):
         trainer, _ = make_trainer(world, tmp_path, "serial", loss_fn=loss_fn)
+        trainer.stop_trigger = lambda trainer: trainer.updater.epoch == 3  # as early stopping does
         trainer.run()
         return trainer.updater.iteration, trainer.updater.stop_requested
 
@@ -167,3 +168,35 @@ def test_a_log_has_each_term_and_a_ratio_of_sums(pair, tmp_path):
     for record in pair(log_a_ratio, tmp_path):
         assert record["main/rate"] == expected and record["validation/main/rate"] == expected
         assert record["main/loss/examples"] == record["main/loss"]
+
+
+def test_dump_graph_lets_the_run_go_on(backend, tmp_path):
+    from chainer.training import extensions
+
+    trainer, updater = make_trainer(toys.alone(backend), tmp_path, "serial")
+    trainer.extend(extensions.DumpGraph("main/loss"))
+    trainer.run()
+    assert updater.step == 6
+    assert ("LinearFunction" in (tmp_path / "0" / "cg.dot").read_text()) == (backend == "chainer")
+
+
+def test_observe_lr_logs_what_chainer_does(tmp_path):
+    import chainer
+    from chainer import training
+
+    def rates(is_ours):
+        model = toys.model("chainer", lazy=False)
+        optimizer = chainer.optimizers.Adam().setup(model)
+        iterator = chainer.iterators.SerialIterator(DATA, 2)
+        if is_ours:
+            inner = xb.Updater(model, optimizer, toys.loss_fn, collate=toys.collate)
+            updater = xb.dropin.chainer_trainer.TrainerUpdater(inner, iterator)
+        else:
+            updater = training.StandardUpdater(iterator, optimizer, lambda x, _: (toys.collate(x),))
+        trainer = training.Trainer(updater, (2, "epoch"), tmp_path)
+        trainer.extend(training.extensions.observe_lr())
+        trainer.extend(report := training.extensions.LogReport(trigger=(1, "iteration")))
+        trainer.run()
+        return [each.get("lr") for each in report.log]
+
+    assert rates(True) == rates(False)

@@ -42,6 +42,8 @@ class Weights:
     unshaped: list[str] = field(default_factory=list)  # waiting for their first input
     objects: dict[str, Any] = field(default_factory=dict)  # state that is no array
     links_only: bool = False  # a Sequential's members are numbered as in Chainer's own files
+    # Paths that end in a number which is part of a link's name, as in "encoders.3", and no place.
+    named_links: frozenset[str] = frozenset()
     # What PyTorch's state dict records for each layer, such as its version. None if not recorded.
     metadata: dict[str, Any] | None = None
 
@@ -75,6 +77,17 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class TrainerState:
+    """What a snapshot of Chainer's own updaters has beside the model. It records no options."""
+
+    # The arrays of each parameter's update rule, "t" among them, by the parameter's name.
+    rules: dict[str, dict[str, Stored]]
+    counters: dict[str, int]  # the optimizer's "t" and "epoch"
+    epoch: int | None
+    position: int  # within the epoch
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     weights: Weights
     updater: dict[str, Any] | None = None
@@ -87,6 +100,7 @@ class Checkpoint:
     pick: Callable[[Collection[str]], Weights | None] = lambda prefixes: None
     state_dict_paths: list[str] = field(default_factory=list)  # where `pick` can find them
     is_sharded: bool = False
+    trainer: Callable[[], TrainerState | None] = lambda: None
 
     def verify(self) -> None:
         """Read every array, which checks it against the file's checksums."""

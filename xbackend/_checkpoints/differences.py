@@ -29,7 +29,7 @@ def titles(first: Layer, second: Layer) -> list[str]:
 def of_weights(
     source: Weights,
     target: Weights,
-    loaded: Mapping[str, HostArray],
+    loaded: Collection[str],
     crosses: bool,
     hooked: Collection[str],
 ) -> Iterator[str]:
@@ -59,7 +59,10 @@ def of_weights(
                 f"{', '.join(stored) or 'none'} in the file"
             )
 
-    for path, row in padding_rows(target) if crosses else ():
+
+def of_padding_rows(target: Weights, loaded: Mapping[str, HostArray]) -> Iterator[str]:
+    """For arrays that come from the other backend."""
+    for path, row in padding_rows(target):
         for name in names.under(loaded, names.join(path, "weight")):
             if loaded[name][row : row + 1].any():
                 yield (

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from xbackend._checkpoints import capture, positions, resuming, user_state
+from xbackend._checkpoints import capture, positions, resuming, taking_over, user_state
 from xbackend._checkpoints.contents import Checkpoint
 from xbackend._checkpoints.formats.opening import FilePath, as_path, open_checkpoint
 from xbackend._checkpoints.saving import communicator_for, open_subject
@@ -43,7 +43,8 @@ def load(
     Args:
         path: A file of `save` or `torch.save`, a Chainer `.npz`, plain safetensors, or a Hugging
             Face folder or index of shards.
-        model_or_updater: A model of either backend, or an `Updater` to resume.
+        model_or_updater: A model of either backend, or an `Updater` to resume. That can also take
+            over the run in a snapshot of Chainer's own updaters.
         batches: A `Batches` to move to the file's position.
         state: Objects to restore, under the names that `save` got. If any rank fails, all do,
             and none changes. A state that differed among the ranks needs as many ranks again, and
@@ -100,18 +101,23 @@ def restore(
                 weights = WeightsPlan(
                     saved, backend, model, strict=strict, only=only, rename=rename
                 )
+                notes: list[str] = []
+                if updater is not None and saved.updater is None:
+                    saved, notes = taking_over.as_checkpoint(
+                        saved, weights, stepper_of(updater), batches is not None
+                    )
                 states = user_state.StatePlan(saved, owners, everyone)
                 position = (
                     None if batches is None else positions.for_batches(saved.batches, everyone)
                 )
             extra = capture.live_tree(saved.extra)
-            differences = [*weights.differences, *states.differences]
+            differences = [*weights.differences, *notes, *states.differences]
         # The weights are too large to keep for a rollback, so they change last, when nothing else
         # can fail. Only the optimizer of a lazily shaped model has to wait for them.
         resume, shapes_layers = None, weights.shapes_layers
         with Transaction(source) as transaction, user_state.on_all_ranks(communicator, "load"):
             report = weights.load_layers(transaction)  # This shows what the load hooks rename.
-            if updater is not None:
+            if updater is not None and saved.updater is not None:
                 resume = resuming.ResumePlan(saved.updater, weights, stepper_of(updater), owners)
                 differences += [*(() if is_snapshot else resume.overridden), *resume.differences]
                 differences += _left_behind(saved, batches, owners)

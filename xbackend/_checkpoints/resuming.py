@@ -19,7 +19,6 @@ from xbackend._params import names
 from xbackend._training.step import Stepper
 from xbackend.errors import StateError
 
-_WEIGHTS_ALONE = "To load the weights alone, call load(path, updater.model)."
 _FILE_WINS = ", whose value is used"
 
 # The options of make_optimizer's algorithms. Each is off when it is absent.
@@ -29,8 +28,11 @@ _PORTABLE_OPTIONS = (
 )
 
 
-def _refusal(why: str) -> StateError:
-    return StateError(f"Cannot resume, and nothing has changed: {why} {_WEIGHTS_ALONE}")
+def refusal(why: str) -> StateError:
+    return StateError(
+        f"Cannot resume, and nothing has changed: {why} To load the weights alone, call "
+        "load(path, updater.model)."
+    )
 
 
 def _title(optimizer: dict[str, Any], backend: str | None) -> str:
@@ -93,7 +95,7 @@ class _OptimizerPlan:
             fix = "Resume with the same optimizer."
             if self._crosses and not saved["algorithm"]:
                 fix = "Only make_optimizer's algorithms cross backends, so resume on the file's."
-            raise _refusal(
+            raise refusal(
                 f"the file's optimizer is {theirs}, and this one is {_title(live, self._backend)}. "
                 + fix
             )
@@ -103,7 +105,7 @@ class _OptimizerPlan:
             return capture.live_tree(saved, self._backend)
         for key in _PORTABLE_OPTIONS:
             if (key in saved) != (key in live) and _plain(saved.get(key) or live.get(key)):
-                raise _refusal(f"the optimizer's option {key} exists on only one of the backends.")
+                raise refusal(f"the optimizer's option {key} exists on only one of the backends.")
         return {
             key: _plain(saved[key]) for key in _PORTABLE_OPTIONS if key in saved and key in live
         }
@@ -114,7 +116,7 @@ class _OptimizerPlan:
         try:
             transform = transform.gradient()
         except StateError as error:
-            raise _refusal(str(error)) from error
+            raise refusal(str(error)) from error
         tensors = self._weights.source.tensors
         keys = [self._owners[tensors.get(source, source)] for source in transform.sources]
         entries = [self._saved["state"][key] for key in keys if key in self._saved["state"]]
@@ -123,7 +125,7 @@ class _OptimizerPlan:
         options = [_all_plain(self._saved_options.get(key, {})) for key in keys]
         stages = {(entry["step"], *entry["slots"]) for entry in entries}
         if len(stages) > 1 or any(each != options[0] for each in options):
-            raise _refusal(
+            raise refusal(
                 f"{name} joins {names.listing(keys)}, which were not trained alike: some were "
                 "frozen, or had options of their own."
             )
@@ -170,7 +172,7 @@ class _OptimizerPlan:
             options = [_all_plain(self._options[name]) for name in members]
             for name, each in zip(members, options, strict=True):
                 if each != options[0]:
-                    raise _refusal(
+                    raise refusal(
                         f"{members[0]} and {name} share a parameter group here, but have "
                         "different options in the file. Build the optimizer with the same groups."
                     )
@@ -237,12 +239,12 @@ def _check_scheduler(
     with_parts = saved is None or "parts" in saved
     theirs, ours = (_scheduler_title(each, with_parts) for each in (saved, live))
     if weights.translation.crosses:
-        raise _refusal(
+        raise refusal(
             f"a framework's own scheduler cannot cross backends (the file has {theirs}, this "
             f"Updater has {ours}); a schedule that is a function of the step can."
         )
     if saved is None or live is None or theirs != ours:
-        raise _refusal(
+        raise refusal(
             f"the file's scheduler is {theirs}, and this one is {ours}. Resume with the same one."
         )
     return list(_scheduler_differences("scheduler", live, saved))
@@ -294,13 +296,11 @@ class ResumePlan:
 
     def __init__(
         self,
-        saved: dict[str, Any] | None,
+        saved: dict[str, Any],
         weights: WeightsPlan,
         stepper: Stepper,
         owners: Mapping[str, Any],
     ) -> None:
-        if saved is None:
-            raise StateError(f"It holds no state of an Updater to resume from. {_WEIGHTS_ALONE}")
         stepper.average.require_own_weights("load an Updater")
         self._stepper, schedule, live = stepper, stepper.schedule, stepper.schedule.state_dict()
         overridden = _check_scheduler(saved["scheduler"], live["scheduler"], weights)
@@ -317,7 +317,7 @@ class ResumePlan:
             moved |= {"lr", "alpha", "momentum", "betas"}
         theirs, ours = [saved["optimizer"], *saved.get("other_optimizers", ())], stepper.optimizers
         if len(theirs) != len(ours.states):
-            raise _refusal(
+            raise refusal(
                 f"the file has {len(theirs)} optimizer(s), and this Updater has "
                 f"{len(ours.states)}. Resume with the same ones, in the same order."
             )

@@ -54,9 +54,10 @@ class WeightsPlan:
         stored = checkpoint.pick(rules_of(rename)) or checkpoint.weights
         self.staged = staged = StagedLoad(backend, model, self._only, target.objects)
         lists = self._layers.link_orders(model) if stored.links_only else {}
-        orders, ambiguities = Numbering(stored, target, rename, staged).choose(lists)
+        orders, doubts = Numbering(stored, target, rename, staged).choose(lists)
         self.source, self.keys = Renamer(stored, target, rename, orders).weights()
         self.translation = translate(self.source, target, staged.wanted)
+        self.translation.refusals |= doubts
 
         hooks, wanted_layers = self._layers.load_hooks(model), names.by_layer(staged.wanted)
         hooked = hooks.paths if hooks else []
@@ -64,6 +65,9 @@ class WeightsPlan:
         self._hooks = hooks if self._hooked else None
         self._optional = set() if self.source.layers else _batch_counts(target)
         arrays = self._match()
+        crosses = self.translation.crosses
+        found = differences.of_weights(self.source, target, arrays, crosses, self._hooked)
+        self.differences = staged.differences = [*found, *self.translation.ambiguities]
         # Names and shapes are checked before any read, as far as no hook can change them.
         self._check()
         for_hooks = {}
@@ -74,12 +78,10 @@ class WeightsPlan:
                 # The shards of a large model are read twice, so as not to be in memory together.
                 again = functools.partial(self._build, name) if checkpoint.is_sharded else None
                 staged.add(name, self._build(name), again)
+        values = collections.ChainMap(for_hooks, staged.arrays)  # type: ignore[arg-type]
+        self.differences += differences.of_padding_rows(target, values) if crosses else ()
         self._check()
         self._given = self._state_for_hooks(for_hooks) if self._hooks else {}
-        values = collections.ChainMap(for_hooks, staged.arrays)  # type: ignore[arg-type]
-        crosses = self.translation.crosses
-        found = differences.of_weights(self.source, target, values, crosses, self._hooked)
-        self.differences = [*found, *ambiguities, *self.translation.ambiguities]
 
     @property
     def shapes_layers(self) -> bool:
@@ -121,7 +123,7 @@ class WeightsPlan:
         for name in staged.wanted:
             transform = self.translation.transforms.get(name)
             if name in self.translation.refusals:
-                staged.refuse(name, self.translation.refusals[name])
+                staged.refuse(name, self.translation.refusals[name], "layers")
             elif transform is None:
                 continue
             elif name in self._target.objects:
@@ -144,7 +146,7 @@ class WeightsPlan:
         if (shape := transform.shape_from(parts)) is None:
             given = ", ".join(f"{key} {part}" for key, part in parts.items())
             why = f"{staged.shape(name)} in the model, which {given} cannot make"
-            staged.refuse(name, f"{name}: {why}")
+            staged.refuse(name, f"{name}: {why}", "shapes")
         elif name in staged.unshaped or self._hooked.isdisjoint(names.parents(name)):
             staged.expect(name, shape)  # Otherwise, a hook may yet change either shape.
 

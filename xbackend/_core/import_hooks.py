@@ -1,10 +1,10 @@
-"""Runs a callback once a module is imported, without importing it."""
+"""Acts on a module when it is imported, without importing it: calls back, or edits its source."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
 from typing import Any
 
 
@@ -65,3 +65,43 @@ def when_imported(name: str, callback: Callable[[], None], purpose: str = "") ->
     _watcher.callbacks.setdefault(name, {})[purpose] = callback
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
+
+
+class _Editor(MetaPathFinder):
+    def __init__(self) -> None:
+        self.edits: dict[str, Sequence[tuple[str, str]]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.edits:
+            return None
+        spec = find_spec_after(self, name, path)
+        if spec is not None and spec.origin is not None:
+            spec.loader = _EditingLoader(name, spec.origin)
+        return spec
+
+
+_editor = _Editor()
+
+
+def edited(module: str, source: str) -> str:
+    for old, new in _editor.edits.get(module, ()):
+        source = source.replace(old, new)
+    return source
+
+
+class _EditingLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        # This bypasses the bytecode cache, which holds the unedited module.
+        source = edited(fullname, self.get_source(fullname) or "")
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+def edit_on_import(edits: Mapping[str, Sequence[tuple[str, str]]]) -> None:
+    """Apply each module's (old, new) pairs in memory. Keep the line count, for tracebacks."""
+    _editor.edits.update(edits)
+    if _editor not in sys.meta_path:
+        # It replaces the loader, so it goes behind the watcher, which wraps one.
+        behind = sys.meta_path.index(_watcher) + 1 if _watcher in sys.meta_path else 0
+        sys.meta_path.insert(behind, _editor)

@@ -110,7 +110,8 @@ class StagedLoad:
         self.arrays = _Arrays()
         self._expected: dict[str, None] = {}
         self.objects: dict[str, Any] = {}
-        self._problems: dict[str, str] = {}
+        self._problems: dict[str, tuple[str, str]] = {}  # the kind and the line, by name
+        self.differences: list[str] = []  # They stop no load, but an error tells them too.
         self._first_name: dict[Hashable, str] = {}
 
     def shape(self, name: str) -> tuple[int, ...] | None:
@@ -156,9 +157,9 @@ class StagedLoad:
             why = f"shares memory with {other} in the model, but their values differ"
             self.refuse(name, f"{name}: {why}")
 
-    def refuse(self, name: str, problem: str) -> None:
+    def refuse(self, name: str, problem: str, kind: str = "values") -> None:
         """Rule out the load, strict or not. `problem` says where, and may cover several names."""
-        self._problems[name] = problem
+        self._problems[name] = kind, problem
 
     def expect(self, name: str, shape: tuple[int, ...] | None) -> bool:
         """Count `name` as loaded if a value of this shape, where that is known, can be written."""
@@ -166,7 +167,7 @@ class StagedLoad:
             problem := self.why_not_shape(name, shape)
             or self._models.why_unwritable(self._targets[name])
         ):
-            self.refuse(name, f"{name}: {problem}")
+            self.refuse(name, f"{name}: {problem}", "shapes")
             return False
         self._expected[name] = None
         self._first_name.setdefault(self._identity(name), name)
@@ -188,11 +189,16 @@ class StagedLoad:
 
     def raise_problems(self, of_names: Collection[str] = (), fix: str = "") -> None:
         """Raise if a value was refused, or if there are problems `of_names`, which `fix` solves."""
-        problems = list(dict.fromkeys(self._problems.values()))
-        if len(problems) > _PROBLEMS_SHOWN:
-            problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
-        if problems or of_names:
-            lines = ["The state does not fit the model, which is unchanged:", *problems, *of_names]
+        if self._problems or of_names:
+            by_kind: dict[str, list[str]] = {}
+            settings = (("settings", f"{line} (a setting)") for line in self.differences)
+            for kind, line in dict.fromkeys([*self._problems.values(), *settings]):
+                by_kind.setdefault(kind, []).append(line)
+            lines = ["The state does not fit the model, which is unchanged:"]
+            for kind, found in by_kind.items():  # Many of one kind must not hide another kind.
+                more = len(found) - _PROBLEMS_SHOWN
+                lines += found[:_PROBLEMS_SHOWN] + [f"and {more} more {kind}"] * (more > 0)
+            lines += of_names
             raise StateError(
                 "\n  ".join(lines)
                 + "\nUse only=[...] to load part of the model."

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from xbackend._core.version import name_and_version
-from xbackend._tools import doctor, inspection
+from xbackend._tools import doctor, inspection, running
 from xbackend.errors import XBackendError
 
 
@@ -54,11 +54,23 @@ def _parser() -> argparse.ArgumentParser:
     show = commands.add_parser("inspect", help="list what a checkpoint holds")
     show.add_argument("file")
     show.set_defaults(run=_inspect)
+    start = commands.add_parser(
+        "run",
+        help="run a program with the drop-ins in place",
+        usage="%(prog)s (-m MODULE | SCRIPT) [ARGS ...]",
+    )
+    start.add_argument("-m", metavar="MODULE", help="a module, as for python")
+    start.add_argument("script", nargs="?", help="a Python script, or any executable")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # The program's arguments must not pass through argparse, which would drop a "--".
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+        options = argparse.Namespace(run=lambda _: running.run(words[1:]))
+    else:
+        options = _parser().parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names and `extra` may not fit its encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -146,12 +146,19 @@ class OptimizerState:
         self.backend.optimizer_state.restore(self.model, self.native, saved)
 
 
+def _sets_the_rate(given: Any) -> bool:
+    """Whether it is like ESPnet's NoamOpt: an optimizer with a function of the step around it."""
+    return all(hasattr(given, name) for name in ("optimizer", "rate", "_step"))
+
+
 class Optimizers:
     """One optimizer of the framework, or several over disjoint parameters that step as one."""
 
     def __init__(self, backend: str, model: Model, given: Any) -> None:
         self._backend, self._model = registry.lookup(backend), model
         self._functions = self._backend.optimizers
+        self.wrapper = given if _sets_the_rate(given) else None
+        given = given.optimizer if self.wrapper else given
         self.natives = list(given) if isinstance(given, list | tuple) and given else [given]
         for native in self.natives:
             if self._functions.parameters(native) is None:

@@ -49,6 +49,28 @@ def noam(model_size: int, warmup_steps: int, factor: float = 1.0) -> Callable[[i
     return _Noam(model_size, warmup_steps, factor)
 
 
+class _RateOfWrapper:
+    """The function in ESPnet's NoamOpt. The Updater counts the steps, and the wrapper follows."""
+
+    def __init__(self, wrapper: Any, schedule: Any) -> None:
+        name = type(wrapper).__qualname__
+        if schedule is not None:
+            raise ArgumentError(f"A {name} sets the learning rate itself. Leave out schedule.")
+        if steps := vars(wrapper)["_step"]:
+            raise ArgumentError(
+                f"This {name} has taken {steps} steps, and the Updater counts from 0. Pass its "
+                f".optimizer, with schedule=lambda step: noam.rate(step + {steps})."
+            )
+        self._wrapper, self._step = wrapper, 0
+
+    def __call__(self, step: int) -> float:
+        self._step = step
+        return self._wrapper.rate(step)
+
+    def took_step(self, rate: float) -> None:
+        vars(self._wrapper).update(_step=self._step, _rate=rate)
+
+
 def _in_proportion(rates: list[float], first: float) -> list[float]:
     return [first * (each / rates[0] if rates[0] else 1.0) for each in rates]
 
@@ -59,6 +81,8 @@ class Schedule:
     def __init__(self, backend: str, optimizers: Optimizers, schedule: Any) -> None:
         self._backend, self._optimizers = registry.lookup(backend), optimizers
         self._advance = None
+        if optimizers.wrapper is not None:
+            schedule = _RateOfWrapper(optimizers.wrapper, schedule)
         if schedule is not None:
             self._advance = self._backend.optimizers.start_scheduler(schedule, optimizers.natives)
         self.scheduler = schedule if self._advance else None
@@ -131,6 +155,8 @@ class Schedule:
                 optimizers.set_rates(unscaled)
         if self._advance:
             self._advance()
+        elif isinstance(self.function, _RateOfWrapper):
+            self.function.took_step(rate)
 
     def _ratios(self) -> list[float]:
         """A group that was added since the last step has its first rate still."""
@@ -144,7 +170,7 @@ class Schedule:
     def _absorb_changes(self) -> None:
         """Make a cut between steps, as by ReduceLROnPlateau, outlast the function's next rate."""
         last = self._last_rates
-        if last == (now := self._optimizers.rates()[: len(last)]):
+        if not last or last == (now := self._optimizers.rates()[: len(last)]):
             return
         if any(new != old == 0 for new, old in zip(now, last, strict=True)):
             self._optimizers.set_rates(last + self._optimizers.rates()[len(last) :])

@@ -39,8 +39,8 @@ class Updater(Generic[AnyModel]):
 
     Args:
         model: It moves to `world.device`, and every replica takes rank 0's weights.
-        optimizer: From `make_optimizer`, or any of the framework's. A list of optimizers over
-            disjoint parameters steps as one.
+        optimizer: From `make_optimizer`, any of the framework's, or ESPnet's `NoamOpt`. A list of
+            optimizers over disjoint parameters steps as one.
         loss_fn: `loss_fn(model, batch)` returns a mean over one device's share: a scalar, a `Loss`,
             or `(loss, stats, weight)`.
         world: By default that of the running `launch`, and else the model's device.

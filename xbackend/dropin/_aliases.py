@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from xbackend._core.import_hooks import when_imported
+from xbackend.dropin import _espnet_remedies
 from xbackend.errors import BackendBrokenError
 
 # Old module -> its drop-in. `chainer_ctc` is only the package around one.
@@ -57,6 +58,11 @@ def _replace_scorer(home: str, name: str) -> None:
     names[name] = importlib.import_module(_ESPNET_DROP_IN).replacement_for(names[name])
 
 
+def _replace_function(home: str, drop_in: str, name: str) -> None:
+    ours = getattr(getattr(importlib.import_module("xbackend.dropin"), drop_in), name)
+    vars(sys.modules[home])[name] = ours
+
+
 def install(*, torch: bool = False, espnet: bool = False) -> None:
     """Make `import warpctc_pytorch`, `warprnnt_pytorch` or `chainer_ctc.warpctc` give the drop-ins.
 
@@ -91,5 +97,13 @@ def install(*, torch: bool = False, espnet: bool = False) -> None:
     if _importer not in sys.meta_path:
         sys.meta_path.insert(0, _importer)
     if torch:
-        ours = importlib.import_module("xbackend.dropin").torch_functional.ctc_loss
-        vars(sys.modules["torch.nn.functional"])["ctc_loss"] = ours
+        _replace_function("torch.nn.functional", "torch_functional", "ctc_loss")
+
+
+def install_all() -> None:
+    """What `xbackend run` does. It imports no framework that the program does not."""
+    install(espnet=True)
+    when_imported("torch", functools.partial(install, torch=True), "drop-ins")
+    where = "torchaudio.functional", "torchaudio_functional", "rnnt_loss"
+    when_imported(where[0], functools.partial(_replace_function, *where))
+    _espnet_remedies.install()

@@ -7,17 +7,16 @@ is untouched, and nothing happens until Chainer is imported. This module must no
 import sys
 from collections.abc import Sequence
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import CodeType, ModuleType
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-from xbackend._core.import_hooks import NotifyingLoader, find_spec_after
+from xbackend._core.import_hooks import NotifyingLoader, edit_on_import, find_spec_after
 
 _REQUIREMENTS = ("import pkg_resources", f"from {__package__} import requirements as pkg_resources")
 # CuPy 14 defines float16 only in kernels that have an argument of that type.
 _FLOAT16 = '#if __has_include("cupy/float16.cuh")\n#include "cupy/float16.cuh"\n#endif\n'
 
-# Module -> (old, new) pairs. Each keeps the line count, so tracebacks still match the file.
 EDITS: dict[str, list[tuple[str, str]]] = {
     # These checks only warn, about versions of optional packages that are long gone.
     "chainer._environment_check": [
@@ -32,6 +31,10 @@ EDITS: dict[str, list[tuple[str, str]]] = {
     "chainer.functions.array.as_strided": [
         ("np.sctypes['int']", "(np.int8, np.int16, np.int32, np.int64)"),
         ("np.sctypes['float']", "(np.float16, np.float32, np.float64, np.longdouble)"),
+    ],
+    # ESPnet passes one variable, as the sequence of its rows.
+    "chainer.functions.array.pad_sequence": [
+        (".apply((xs))", ".apply(chainer.functions.separate(xs) if hasattr(xs, 'node') else xs)")
     ],
     "chainer.functions.array.resize_images": [("numpy.float)", "numpy.float64)")],
     # Its backward pass crashes when the input needs no gradient.
@@ -51,6 +54,14 @@ EDITS: dict[str, list[tuple[str, str]]] = {
     "chainer.training.updaters.multiprocess_parallel_updater": [
         ("loop_prep=", f"preamble={_FLOAT16!r}, loop_prep=")
     ],
+    # Chainer 7 made `device` read-only, and subclasses such as ESPnet's set it.
+    "chainer.training.updaters.standard_updater": [
+        (
+            "        return self._device\n\n",
+            "        return self._device\n"
+            "    device = device.setter(lambda self, to: setattr(self, '_device', to))\n",
+        )
+    ],
     # NumPy 2 arrays have a `.device`, which would show in `Variable.summary()`.
     "chainer.variable": [
         (
@@ -61,19 +72,6 @@ EDITS: dict[str, list[tuple[str, str]]] = {
     # The kernels of pure_nccl use `half`, which CuPy 14's own header no longer brings.
     "chainermn.communicators._memory_utility": [("<cupy/carray.cuh>", "<cuda_fp16.h>")],
 }
-
-
-def edited(module: str, source: str) -> str:
-    for old, new in EDITS.get(module, ()):
-        source = source.replace(old, new)
-    return source
-
-
-class _EditingLoader(SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
-        # This bypasses the bytecode cache, which holds the unedited module.
-        source = edited(fullname, self.get_source(fullname) or "")
-        return compile(source, self.path, "exec", dont_inherit=True)
 
 
 class _InstallOnUnpickle:
@@ -105,14 +103,10 @@ class _ChainerFinder(MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "chainer" and name not in EDITS:
+        if name != "chainer":
             return None
         spec = find_spec_after(self, name, path)
-        if spec is None or spec.origin is None:
-            return spec
-        if name in EDITS:
-            spec.loader = _EditingLoader(name, spec.origin)
-        elif "chainer" not in sys.modules:
+        if spec is not None and spec.origin is not None and name not in sys.modules:
             if any(module.startswith("chainer.") for module in list(sys.modules)):
                 _purge_failed_import()
             spec.loader = NotifyingLoader(spec.loader, _pass_on_to_spawned_children)
@@ -120,5 +114,6 @@ class _ChainerFinder(MetaPathFinder):
 
 
 def install() -> None:
+    edit_on_import(EDITS)
     if not any(isinstance(finder, _ChainerFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _ChainerFinder())

@@ -14,6 +14,8 @@ from xbackend._core.protocols.checkpoints import Layer
 from xbackend._params import names
 from xbackend.errors import StateError
 
+_OPEN = {None, "container"}  # These kinds say nothing of how a layer uses its arrays.
+
 
 @dataclass
 class Translation:
@@ -29,6 +31,7 @@ class Translation:
     respelt: set[str] = field(default_factory=set)  # names that matched in another spelling
     registered: list[str] = field(default_factory=list)  # layers that a user's function made
     ambiguities: list[str] = field(default_factory=list)
+    has_failed: bool = False  # whether a user's function raised
 
 
 def translate(source: Weights, target: Weights, wanted: Collection[str]) -> Translation:
@@ -38,12 +41,9 @@ def translate(source: Weights, target: Weights, wanted: Collection[str]) -> Tran
     # The file names no framework, so take the one whose layout accounts for more of the model.
     other = next(name for name in registry.FRAMEWORKS if name != target.backend)
     native = translate(dataclasses.replace(source, backend=target.backend), target, wanted)
-    try:
-        crossed = translate(dataclasses.replace(source, backend=other), target, wanted)
-    except StateError:
-        if native.respelt or not native.transforms:
-            raise
-        return native  # A registered function failed, so the names are not the other framework's.
+    crossed = translate(dataclasses.replace(source, backend=other), target, wanted)
+    if crossed.has_failed:  # So the names are not the other framework's, unless they must be.
+        return crossed if native.respelt or not native.transforms else native
     lead = len(crossed.transforms) - len(native.transforms)
     if lead > 0 or (lead == 0 and native.respelt):
         return crossed
@@ -121,6 +121,9 @@ class _Translator:
         given = self._given_by_layer[path]
         if not own or not given:
             return
+        holds_arrays = any("." not in local for local in (*self._own_by_layer[path], *given))
+        if not pair and not holds_arrays and {layer["kind"], (other or layer)["kind"]} <= _OPEN:
+            return  # It only has layers inside, as nn.TransformerEncoderLayer does.
         transforms = {
             local: transform
             for local in own
@@ -192,9 +195,13 @@ class _Translator:
             self._refuse(own, given, f"{label} was not given. Pass it to register_layer.")
             return
         if any(name in self._wanted for name in own.values()):
-            transforms = counterparts.UserConversion(
-                convert, self._arrays(given), label
-            ).transforms()
+            try:
+                conversion = counterparts.UserConversion(convert, self._arrays(given), label)
+            except StateError as error:
+                self._result.has_failed = True
+                self._refuse(own, given, str(error))
+                return
+            transforms = conversion.transforms()
             if unknown := [local for local in transforms if local not in own]:
                 why = f"returned {names.listing(unknown)}; the layer has {names.listing(own)}"
                 self._refuse(own, given, f"{label} {why}.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from xbackend._checkpoints.contents import Weights
 from xbackend._checkpoints.convert.conversion import translate
 from xbackend._checkpoints.convert.layouts import Transform
-from xbackend._checkpoints.convert.renaming import Renamer
+from xbackend._checkpoints.convert.renaming import Renamer, rules_of
 from xbackend._core.protocols.checkpoints import LinkOrders
 from xbackend._params import names
 from xbackend._params.staging import StagedLoad
@@ -33,34 +33,35 @@ class Numbering:
     ) -> None:
         self._stored, self._target, self._rename, self._staged = stored, target, rename, staged
 
-    def choose(self, lists: Mapping[str, LinkOrders]) -> tuple[Orders, list[str]]:
-        """Return the best orders, and a line for each list that another order fits as well."""
+    def choose(self, lists: Mapping[str, LinkOrders]) -> tuple[Orders, dict[str, str]]:
+        """Return the best orders, and a refusal for each name that another order fits as well."""
         orders = {path: ways([])[0] for path, ways in lists.items()}
         by_depth: dict[int, dict[str, LinkOrders]] = collections.defaultdict(dict)
         for path, ways in lists.items():
             by_depth[len([*names.parents(path)]) if path else 0][path] = ways
-        ambiguities: list[str] = []
+        doubts: dict[str, str] = {}
         for _ in range(_ROUNDS):
-            before, ambiguities = dict(orders), []
+            before, doubts = dict(orders), {}
             # A list's order changes only the paths inside it, so lists at one depth go together.
             for depth in sorted(by_depth):
-                ambiguities += self._improve(orders, by_depth[depth])
+                # The outer doubt comes first, since the paths inside it depend on its answer.
+                doubts = self._improve(orders, by_depth[depth]) | doubts
             if orders == before:
                 break
-        return orders, ambiguities
+        return orders, doubts
 
-    def _improve(self, orders: Orders, lists: Mapping[str, LinkOrders]) -> list[str]:
-        """Give each of `lists` its best order, and return the lines on those that are ambiguous."""
+    def _improve(self, orders: Orders, lists: Mapping[str, LinkOrders]) -> dict[str, str]:
+        """Give each of `lists` its best order, and return the refusals of those in doubt."""
         renamer = Renamer(self._stored, self._target, self._rename, orders)
         keys = {renamer.name(key): key for key in self._stored.names}
         stored_names = names.by_layer(keys)
         target_names = names.by_layer([*self._target.names, *self._target.layers])
-        ambiguities = []
+        doubts: dict[str, str] = {}
         for path, ways in lists.items():
-            seen = sorted(renamer.numbers.get(path, ()))
+            seen = dict(sorted(renamer.numbers.get(path, {}).items()))
             # Orders that differ only in numbers which the file lacks are one candidate.
             distinct: Orders = {}
-            for order in ways(seen):
+            for order in ways(list(seen)):
                 distinct.setdefault(repr([order[n : n + 1] for n in seen]), order)
             if len(distinct) == 1:
                 continue
@@ -72,9 +73,9 @@ class Numbering:
                 for order in distinct.values()
             ]
             best = max(candidates, key=lambda candidate: candidate.score)
-            ambiguities += _ambiguities(best, candidates, seen)
+            doubts |= _doubts(path, best, candidates, seen, rules_of(self._rename))
             orders[path] = best.order
-        return ambiguities
+        return doubts
 
     def _candidate(
         self, stored: Weights, target: Weights, orders: Mapping[str, list[str]], path: str
@@ -106,21 +107,36 @@ def _part(weights: Weights, kept: Collection[str]) -> Weights:
     return weights.renamed({name: name for name in kept}, layers)
 
 
-def _ambiguities(best: _Candidate, candidates: list[_Candidate], seen: list[int]) -> list[str]:
-    rivals = [each for each in candidates if each.score == best.score]
+def _doubts(
+    path: str,
+    best: _Candidate,
+    candidates: list[_Candidate],
+    seen: Mapping[int, str],
+    rules: Mapping[str, str],
+) -> dict[str, str]:
+    rivals = {
+        repr(sorted(each.keys.items())): each
+        for each in reversed(candidates)
+        if each.score == best.score
+    }
     doubtful = [
         name
         for name, keys in best.keys.items()
-        if any(rival.keys.get(name) != keys for rival in rivals)
+        if any(rival.keys.get(name) != keys for rival in rivals.values())
     ]
-    if not doubtful:
-        return []
-    pairs = {n: best.order[n] for n in seen if n < len(best.order)}
-    members = [int(member) for member in pairs.values() if member.isdecimal()]
-    kind = "ChainList" if members == sorted(members) else "Sequential"
-    return [
-        f"{names.listing(doubtful)}: taken to be from a chainer.{kind} "
-        f"({names.listing([f'{n} as {member}' for n, member in pairs.items()])}), but another "
-        "order fits too, and a Sequential's file numbers its links out of order; give each "
-        "member's number in rename=, or load the file into its Chainer model and save that"
+    lines = [
+        f"{path or 'the model'}: the file's numbers fit in several orders, since a "
+        "chainer.Sequential numbers its links out of order. Load the file into its Chainer model "
+        "and save that, or say what it is from:"
     ]
+    source = "a Sequential"
+    for rival in sorted(rivals.values(), key=candidates.index):
+        members = {seen[n]: rival.order[n] for n in seen if n < len(rival.order)}
+        places = [int(member) for member in members.values() if member.isdecimal()]
+        rename = {**rules, **{old: names.join(path, member) for old, member in members.items()}}
+        if places == sorted(places):
+            lines.append(f"a ChainList: rename={rename}")
+        else:
+            lines.append(f"{source}: rename={rename}")
+            source = "a Sequential with other functions before or among its links"
+    return dict.fromkeys(doubtful, "\n    ".join(lines))

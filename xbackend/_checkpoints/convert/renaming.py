@@ -37,7 +37,8 @@ class Renamer:
         self._rules = rules_of(rename)
         self._source, self._orders = source, orders
         self._used: set[str] = set()
-        self.numbers: dict[str, set[int]] = {}  # the file's numbers in each container
+        # The file's numbers in each container, each with the file's path of that member.
+        self.numbers: dict[str, dict[int, str]] = {}
         self._matcher = names.NameMatcher(target.names, [self._moved(key) for key in source.names])
 
     def _apply_rule(self, key: str) -> tuple[str, list[str]]:
@@ -54,10 +55,11 @@ class Renamer:
 
     def _moved(self, key: str) -> str:
         path, rest = self._apply_rule(key)
-        for part in rest:
+        for at, part in enumerate(rest, 1):
             order = self._orders.get(path, [])
-            if order and part.isdecimal():
-                self.numbers.setdefault(path, set()).add(int(part))
+            filed = key.rsplit(".", len(rest) - at)[0] if order and part.isdecimal() else None
+            if filed and filed not in self._source.named_links:
+                self.numbers.setdefault(path, {})[int(part)] = filed
                 # A number beyond the model's links must not land on one of them.
                 part = order[int(part)] if int(part) < len(order) else f"(link {part})"
             path = names.join(path, part)

@@ -4,12 +4,13 @@ import functools
 import math
 import re
 import zipfile
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from xbackend._checkpoints.contents import Checkpoint, Stored, Weights
+from xbackend._checkpoints.contents import Checkpoint, Stored, TrainerState, Weights
 from xbackend._checkpoints.formats import faults, limits
 from xbackend._core.protocols import HostArray
 from xbackend.errors import CheckpointError
@@ -19,6 +20,8 @@ EMBEDDED_KEY = "checkpoint"
 
 _SUFFIX = ".npy"
 _SNAPSHOT_KEY = re.compile(r"(updater/)?model:([^/]+)/(.+)")
+_RULE_KEY = re.compile(r"(?:updater/)?optimizer:main/(.+)/([^/]+)")
+_NUMBER_IN_A_NAME = re.compile(r"(?<=\.)\d+(?=[./]|$)|(?<![^/])\d+(?=\.)")
 
 
 def looks_like(archive: zipfile.ZipFile) -> bool:
@@ -69,8 +72,9 @@ def _model_keys(keys: list[str]) -> tuple[dict[str, str], bool]:
     return {match[3]: match[0] for match in matches if match[2] == chosen}, True
 
 
-def _step(archive: zipfile.ZipFile, keys: list[str], path: str) -> int | None:
-    for key in ("updater/iteration", "iteration"):
+def _count(archive: zipfile.ZipFile, keys: Collection[str], name: str, path: str) -> int | None:
+    """One of the updater's numbers, in a snapshot of a Trainer or of the updater alone."""
+    for key in (f"updater/{name}", name):
         if key in keys:
             shape, dtype = _header(archive, key, path)
             if shape or dtype.kind not in "iu":
@@ -79,13 +83,41 @@ def _step(archive: zipfile.ZipFile, keys: list[str], path: str) -> int | None:
     return None
 
 
+def _dotted(link_path: str) -> str:
+    return link_path.strip("/").replace("/", ".")
+
+
+def _named_links(link_paths: Iterable[str]) -> frozenset[str]:
+    found = set()
+    for link_path in link_paths:
+        for number in _NUMBER_IN_A_NAME.finditer(link_path):
+            found.add(_dotted(link_path[: number.end()]))
+    return frozenset(found)
+
+
+def _trainer_state(archive: zipfile.ZipFile, keys: list[str], path: str) -> TrainerState | None:
+    rules: dict[str, dict[str, Stored]] = {}
+    for key in keys:
+        if match := _RULE_KEY.fullmatch(key):
+            shape, dtype = _header(archive, key, path)
+            if dtype.kind in "iuf":
+                read = functools.partial(_read, archive, key, path)
+                rules.setdefault(_dotted(match[1]), {})[match[2]] = Stored(dtype.name, shape, read)
+    count = functools.partial(_count, archive, set(keys), path=path)
+    if not rules or (steps := count("optimizer:main/t")) is None:
+        return None
+    counters = {"t": steps, "epoch": count("optimizer:main/epoch") or 0}
+    position = count("iterator:main/current_position") or 0
+    return TrainerState(rules, counters, count("iterator:main/epoch"), position)
+
+
 def read(archive: zipfile.ZipFile, path: str) -> Checkpoint:
     keys = [name.removesuffix(_SUFFIX) for name in archive.namelist()]
     model_keys, is_snapshot = _model_keys(keys)
     tensors, unshaped, objects = {}, [], {}
     budget = limits.Budget(path)
     for link_path, key in model_keys.items():
-        name = link_path.strip("/").replace("/", ".")
+        name = _dotted(link_path)
         shape, dtype = _header(archive, key, path)
         if dtype.hasobject:  # Chainer pickles None for a parameter that has no shape yet
             unshaped.append(name)
@@ -98,8 +130,10 @@ def read(archive: zipfile.ZipFile, path: str) -> Checkpoint:
     # A file with no slash in its keys may come from `numpy.savez`, with either framework's names.
     by_chainer = any("/" in key for key in keys)
     backend = "chainer" if by_chainer else None
+    weights = Weights(backend, tensors, {}, unshaped, objects, by_chainer, _named_links(model_keys))
     return Checkpoint(
-        Weights(backend, tensors, unshaped=unshaped, objects=objects, links_only=by_chainer),
-        step=_step(archive, keys, path) if is_snapshot else None,
+        weights,
+        step=_count(archive, keys, "iteration", path) if is_snapshot else None,
+        trainer=functools.partial(_trainer_state, archive, keys, path),
         origin="Chainer Trainer snapshot" if is_snapshot else "npz model",
     )

@@ -59,6 +59,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
             "ties": ties,
             "unshaped": weights.unshaped,
             "links_only": weights.links_only,
+            **({"named_links": sorted(weights.named_links)} if weights.named_links else {}),
             "layers": trees.encode(weights.layers, "layers"),
             "objects": trees.encode(weights.objects, "model", keep),
             "metadata": trees.encode(weights.metadata, "metadata"),
@@ -120,6 +121,7 @@ def read(reader: container.Reader, path: str) -> Checkpoint:
             unshaped=model["unshaped"],
             objects=decode(model["objects"]),
             links_only=model["links_only"],
+            named_links=frozenset(model.get("named_links", ())),
             metadata=decode(model.get("metadata")),
         )
         checkpoint = Checkpoint(

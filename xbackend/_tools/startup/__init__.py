@@ -1,0 +1,1 @@
+"""The folder that `xbackend run` puts on PYTHONPATH. It must hold nothing else to import."""
