@@ -40,9 +40,10 @@ def test_the_children_of_a_shell_script_have_the_drop_ins(backend, run, tmp_path
         "pytorch": "import torch, torchaudio.functional as audio, warprnnt_pytorch\n"
         "print(torch.nn.functional.ctc_loss.__module__, audio.rnnt_loss.__module__)",
     }
-    (tmp_path / "torchaudio").mkdir()
-    (tmp_path / "torchaudio" / "__init__.py").touch()
-    (tmp_path / "torchaudio" / "functional.py").write_text("rnnt_loss = None")
+    (package := tmp_path / "torchaudio" / "functional").mkdir(parents=True)
+    (package.parent / "__init__.py").touch()
+    (package / "__init__.py").write_text("from .functional import rnnt_loss")
+    (package / "functional.py").write_text("rnnt_loss = None")
     (tmp_path / "run.sh").write_text(f"#!/bin/sh\n'{sys.executable}' child.py\n")
     (tmp_path / "run.sh").chmod(0o755)
     done = run("run.sh", child=checks[backend])

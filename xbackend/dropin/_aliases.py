@@ -104,6 +104,6 @@ def install_all() -> None:
     """What `xbackend run` does. It imports no framework that the program does not."""
     install(espnet=True)
     when_imported("torch", functools.partial(install, torch=True), "drop-ins")
-    where = "torchaudio.functional", "torchaudio_functional", "rnnt_loss"
+    where = "torchaudio.functional.functional", "torchaudio_functional", "rnnt_loss"
     when_imported(where[0], functools.partial(_replace_function, *where))
     _espnet_remedies.install()
