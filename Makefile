@@ -1,5 +1,6 @@
 # make demo [BACKEND=chainer] [ARGS="--devices cpu,cpu"]
 # make test [ENVS=lint,chainer]
+# make test-kernels
 
 PYTHON ?= python3
 BACKEND ?= pytorch
@@ -13,7 +14,9 @@ DEMO := .venv-$(EXTRA)
 # Old pip reads the first when it builds Chainer, and new pip the second.
 PINNED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 
-.PHONY: demo test
+TOX := TOX_PARALLEL_NO_SPINNER=1 .venv-tox/bin/tox run-parallel --parallel 2
+
+.PHONY: demo test test-kernels
 
 demo:
 	$(if $(EXTRA),,$(error BACKEND is "$(BACKEND)". Use pytorch or chainer))
@@ -22,7 +25,10 @@ demo:
 	$(DEMO)/bin/python examples/asr/train.py --backend $(BACKEND) --out exp/demo --overwrite $(ARGS)
 
 test: .venv-tox/bin/tox
-	TOX_PARALLEL_NO_SPINNER=1 .venv-tox/bin/tox run-parallel --parallel 2 $(if $(ENVS),-e $(ENVS))
+	$(TOX) $(if $(ENVS),-e $(ENVS))
+
+test-kernels: .venv-tox/bin/tox
+	$(TOX) -m kernels
 
 .venv-tox/bin/tox:
 	$(PYTHON) -m venv .venv-tox

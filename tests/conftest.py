@@ -37,6 +37,7 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--backends asks for {name}: {error}") from error
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own.
 def pytest_collection_modifyitems(config, items):
     lacking = set(MODULES) - set(config.getoption("backends").split(","))
     if not config.getoption("gpu"):
@@ -45,6 +46,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         needs = {mark.name for mark in item.iter_markers()}
         (others if needs & lacking else runnable).append(item)
+        if config.pluginmanager.has_plugin("xdist"):
+            # One worker gets the tests that mostly wait for processes, and one the standing jobs.
+            waits = item.path.parent.name in ("distributed", "tools")
+            item.add_marker(pytest.mark.xdist_group("waiting" if waits else "working"))
     config.hook.pytest_deselected(items=others)
     items[:] = runnable
     gc.freeze()  # The frameworks are imported by now, and hold no garbage worth the search.

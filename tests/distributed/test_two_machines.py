@@ -19,7 +19,7 @@ TIMEOUT = 4
 
 
 def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True).stdout
 
 
 @pytest.fixture
@@ -30,25 +30,16 @@ def machines():
             for name in names:
                 ip("netns", "add", name)
                 undo.callback(ip, "netns", "delete", name)
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                "wire",
-                "type",
-                "veth",
-                "peer",
-                "wire",
-                "netns",
-                names[1],
-            )
+            ip(*f"-n {names[0]} link add wire type veth peer wire netns {names[1]}".split())
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"cannot make network namespaces: {error}")
         for name, address in zip(names, ADDRESSES, strict=True):
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
             for link in ("lo", "wire"):
                 ip("-n", name, "link", "set", link, "up")
+        # The kernel takes up to a second to mark a link as running, and MPI ignores it until then.
+        while not all(b"state UP" in ip("-n", name, "link", "show", "wire") for name in names):
+            time.sleep(0.02)
         yield names
 
 

@@ -73,9 +73,10 @@ def test_the_weights_are_the_same_bits_on_one_device_and_two(backend, tmp_path):
     np.testing.assert_equal(*states)
 
 
-def make_updater(backend, utterances):
+def make_updater(backend, utterances, kind="ctc"):
     alphabet = Alphabet(each.text for each in utterances)
-    model, batches = make_model(backend, alphabet, 1), xb.Batches(utterances, batch_size=4)
+    model = make_model(backend, alphabet, 1, kind=kind)
+    batches = xb.Batches(utterances, batch_size=4)
     updater = xb.Updater(
         model,
         xb.make_optimizer(model, "sgd", lr=0.02),
@@ -123,11 +124,12 @@ def test_a_faulty_corpus_is_one_line_and_no_training(backend, tmp_path):
 
 @pytest.mark.pytorch
 @pytest.mark.chainer
-def test_both_backends_give_the_same_loss_at_each_of_twenty_sgd_steps(tmp_path):
+@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+def test_both_backends_give_the_same_loss_at_each_of_twenty_sgd_steps(kind, tmp_path):
     (utterances,), _ = read_folders(synthetic.write_folder(tmp_path / "data", 80, seed=0))
 
     def losses(world):
-        updater, batches = make_updater(world.backend, utterances)
+        updater, batches = make_updater(world.backend, utterances, kind)
         return [step.loss for step in updater.run(batches)]
 
     expected = xb.launch(losses, backend="pytorch", devices="cpu")
@@ -149,13 +151,15 @@ def test_a_run_resumes_on_the_other_backend(tmp_path):
     assert split[1]["train_loss"] == pytest.approx(whole[1]["train_loss"], rel=0.02)
 
 
-def test_a_transducer_learns_and_its_checkpoint_decodes(backend, tmp_path):
-    arguments = tmp_path, backend, "cpu", "--epochs", "16"
+@pytest.mark.pytorch
+@pytest.mark.chainer
+def test_a_transducer_learns_and_its_checkpoint_decodes_on_the_other_backend(tmp_path):
+    arguments = tmp_path, "pytorch", "cpu", "--epochs", "16", "--shares", "1"
     train(*arguments, "--model", "transducer")
     assert history(tmp_path)[-1]["wer_percent"] < 10
 
     decode = [sys.executable, TRAIN.with_name("decode.py"), tmp_path / "checkpoint.safetensors"]
-    decode += [synthetic.write_folder(tmp_path / "test", 10, seed=5), "--backend", backend]
+    decode += [synthetic.write_folder(tmp_path / "test", 10, seed=5), "--backend", "chainer"]
     decode += ["--devices", "cpu,cpu", "--out", tmp_path]
     done = subprocess.run(decode, capture_output=True, text=True, env=environment())
     assert float(done.stdout.partition("WER ")[2].partition("%")[0]) < 10, done.stderr

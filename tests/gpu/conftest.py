@@ -1,6 +1,8 @@
 """A pretend CuPy in place of the real one."""
 
+import os
 import sys
+from pathlib import Path
 
 import pytest
 from gpu import pretend_cupy, pretend_driver, simulator
@@ -12,7 +14,9 @@ from xbackend._native.cuda import first_use as found
 @pytest.fixture
 def builds(tmp_path_factory, monkeypatch):
     """One folder for the session's compiled code, which stays out of the user's cache."""
-    folder = tmp_path_factory.getbasetemp() / "simulator"
+    folder = Path(
+        os.environ.get("SIMULATOR_BUILDS") or tmp_path_factory.getbasetemp() / "simulator"
+    )
     folder.mkdir(exist_ok=True)
     monkeypatch.setenv("SIMULATOR_BUILDS", str(folder))
     return folder

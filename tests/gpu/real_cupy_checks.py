@@ -49,8 +49,8 @@ def test_a_card_newer_than_nvrtc_gets_ptx(dtype):
     ptx = compiler.compiled(cuda.SOURCE, cuda.macros(dtype), compiler.choose_target(990)).decode()
     assert f".target sm_{max(ARCHITECTURES)}" in ptx
     entries = dict(re.findall(r"\.entry (\w+)\((.*?)\)", ptx, re.DOTALL))
-    # The 23 fields that cuda.py packs.
-    assert [re.findall(r"\[(\d+)\]", entries[name]) for name in cuda.KERNELS] == [["184"]] * 4
+    # The 22 fields that cuda.py packs.
+    assert [re.findall(r"\[(\d+)\]", entries[name]) for name in cuda.KERNELS] == [["176"]] * 4
     atomics = re.findall(r"\b(?:atom|red)\.[\w.]+", ptx)
     assert atomics and all(each.endswith((".u32", ".u64")) for each in atomics)
 

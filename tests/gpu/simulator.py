@@ -89,6 +89,7 @@ def builds():
 
 def _once(name, ingredients, make):
     folder = builds()
+    folder.mkdir(exist_ok=True)
     shim = [path.read_text() for path in sorted(SHIM.iterdir())]
     path = folder / f"{hashlib.sha256(repr((ingredients, shim)).encode()).hexdigest()[:16]}-{name}"
     if not path.exists():

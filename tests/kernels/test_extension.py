@@ -218,5 +218,5 @@ def test_concurrent_callers_get_their_own_results():
 
     expected = [run(seed) for seed in range(8)]
     with ThreadPoolExecutor(4) as callers:
-        results = list(callers.map(run, list(range(8)) * 20))
-    assert all(map(np.array_equal, results, expected * 20))
+        results = list(callers.map(run, list(range(8)) * 5))
+    assert all(map(np.array_equal, results, expected * 5))

@@ -7,6 +7,7 @@ from xbackend._kernels.problem import Int32Array
 from xbackend.errors import ArgumentError
 
 PADDING = -100.0  # transformers' Trainer pads logits with this.
+_FRAMES_THAT_TELL = 10_000
 
 
 def check_peaks(utterance: int, peaks: HostArray, first_frame: int = 0) -> None:
@@ -45,7 +46,7 @@ def refuse_probabilities(
     if not logits.size or (frame_counts[0] and not 0 <= logits.item(0) <= 1):
         return
     utterance = frame_counts.argmax()
-    frames = logits[utterance, : frame_counts[utterance]]
+    frames = logits[utterance, : min(frame_counts[utterance], _FRAMES_THAT_TELL)]
     if not (len(frames) and frames.shape[1] > 1 and frames[0].min() >= 0 and frames.min() >= 0):
         return
     if allows_one_hot and (frames % 1 == 0).all():
