@@ -88,7 +88,7 @@ def against_peers(options):
     rows = {}
     for name, (shape, ragged) in cases.items():
         batch = contenders.Batch.random(*shape, ragged=ragged)
-        makers = {**ours, **peers, "one softmax": contenders.softmax_alone}
+        makers = {**ours, "drop-in": contenders.xbackend_drop_in, **peers}
         times = race({each: make(batch) for each, make in makers.items()})
         slower = max(times[each] for each in ours)
         rows[name] = {
@@ -101,6 +101,42 @@ def against_peers(options):
         from ctc_chart import draw
 
         draw({label(shape): rows[label(shape)] for shape in SHAPES}, [*ours, *peers], options.chart)
+
+
+def whole_step(options):
+    """Forward, backward and Adam, with a Transformer encoder of 6 layers and a width of 256."""
+    import torch
+    from torch import nn
+
+    import xbackend as xb
+
+    def after_log_softmax(loss):
+        return lambda x, *rest: loss(x.log_softmax(2).transpose(0, 1), *rest)
+
+    losses = {
+        "PyTorch's loss": after_log_softmax(nn.functional.ctc_loss),
+        "drop-in": after_log_softmax(xb.dropin.torch_functional.ctc_loss),
+        "ctc_loss": xb.ctc_loss,
+    }
+
+    def step(model, optimizer, loss, x, *rest):
+        optimizer.zero_grad()
+        loss(model(x), *rest).backward()
+        optimizer.step()
+
+    rows = {}
+    for shape in (8, 200, 80, 32), (8, 200, 25, 5000):
+        batch, frames, labels, classes = shape
+        layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True) for _ in range(6))
+        model = nn.Sequential(*layers, nn.Linear(256, classes))
+        optimizer = torch.optim.Adam(model.parameters(), 1e-6)
+        inputs = torch.randn(batch, frames, 256), torch.randint(1, classes, (batch, labels))
+        inputs += torch.full((batch,), frames), torch.full((batch,), labels)
+        runs = {k: functools.partial(step, model, optimizer, v, *inputs) for k, v in losses.items()}
+        times = race(runs, rounds=20)
+        saved = 1 - times["ctc_loss"] / times["PyTorch's loss"]
+        rows[label(shape)] = {**times, "saved": f"{saved:.0%}"}
+    print_table("A whole training step, ms.", rows)
 
 
 def variants(options):
@@ -132,7 +168,6 @@ def variants(options):
         runs = dict.fromkeys(surroundings, contenders.xbackend_torch(batch))
         runs["TBV"] = contenders.on_torch(time_major, functools.partial(xb.ctc_loss, layout="TBV"))
         runs["loss * 0.3"] = contenders.on_torch(batch, lambda *each: xb.ctc_loss(*each) * 0.3)
-        runs["drop-in"] = contenders.xbackend_drop_in(batch)
         runs["float64"] = contenders.xbackend_torch(
             dataclasses.replace(batch, logits=batch.logits.astype("f8"))
         )
@@ -274,6 +309,7 @@ def describe_machine(threads):
 def main():
     parts = {
         "peers": against_peers,
+        "step": whole_step,
         "variants": variants,
         "host": gpu_host_time,
         "accuracy": accuracy,

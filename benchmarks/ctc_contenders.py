@@ -157,14 +157,5 @@ def optax_jitted(batch):
     return lambda: jax.block_until_ready(step(*arguments))
 
 
-def softmax_alone(batch):
-    """Into memory that is already there, so that no page fault raises the floor."""
-    import torch
-
-    logits = torch.tensor(batch.logits)
-    probabilities = torch.empty_like(logits)
-    return lambda: torch.softmax(logits, 2, out=probabilities)
-
-
 def xbackend_alignment(batch):
     return lambda: xb.ctc_align(batch.logits, *batch.rest)

@@ -47,7 +47,9 @@ def test_the_examples_in_the_docstrings(tmp_path):
         import doctest, importlib, sys, xbackend as xb
         found = [getattr(xb, name) for name in xb.__all__ if name != "dropin"]
         found += [getattr(xb.dropin, name) for name in ("torch_nn", "warpctc_pytorch", "install")]
-        found += [xb.dropin.chainer_ctc, xb.dropin.chainer_trainer, xb.dropin.espnet]
+        found += [xb.dropin.chainer_ctc, xb.dropin.espnet]
+        found += [xb.dropin.warprnnt_pytorch, xb.dropin.torchaudio_functional]
+        found += [getattr(xb.dropin.chainer_trainer, x) for x in xb.dropin.chainer_trainer.__all__]
         runner = doctest.DocTestRunner()
         for each in found:
             for test in doctest.DocTestFinder().find(each, globs={}):
@@ -83,9 +85,8 @@ def test_the_tutorial(tmp_path, backend):
     assert len(list(tmp_path.glob("exp/epoch*"))) == 3
 
 
-@pytest.mark.parametrize(("index", "output"), [(0, "model.pt"), (1, "model.safetensors")])
-def test_the_ddp_loop_before_and_after(tmp_path, index, output):
-    (tmp_path / "train.py").write_text(scripts_of(ROOT / "docs" / "migration.md")[index])
+def test_the_loop_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(scripts_of(ROOT / "docs" / "migration.md")[0])
     meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     run(
         tmp_path,
@@ -96,19 +97,19 @@ def test_the_ddp_loop_before_and_after(tmp_path, index, output):
         "train.py",
         **LOOPBACK,
     )
-    assert (tmp_path / output).is_file()
+    assert (tmp_path / "model.safetensors").is_file()
 
 
 def test_no_script_is_left_unrun():
     counts = {page.name: len(scripts_of(page)) for page in PAGES if scripts_of(page)}
-    assert counts == {"README.md": 1, "migration.md": 2, "tutorial.md": 10}
+    assert counts == {"README.md": 1, "migration.md": 1, "tutorial.md": 10}
 
 
 def test_the_reference_links_every_public_name_to_its_source():
     folder = ROOT / "docs"
     links = dict(re.findall(r"\[`([\w.]+)`\]\((\S+?\.py)\)", (folder / "api.md").read_text()))
     del links["xbackend.errors"]
-    modules = (path.stem for path in (ROOT / "xbackend" / "dropin").glob("[!_]*.py"))
+    modules = (path.stem for path in (ROOT / "xbackend" / "dropin").glob("[!_.]*"))
     drop_ins = [f"{each}.{name}" for each in modules for name in getattr(xb.dropin, each).__all__]
     assert set(links) == {*xb.__all__, *xb.dropin.__all__, *drop_ins}
     for name, link in links.items():

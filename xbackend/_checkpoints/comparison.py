@@ -88,6 +88,11 @@ def compare(
     Outputs are compared in the order of the forward pass, then the loss, then gradients in the
     order of the backward pass, each relative to its largest element.
 
+    Axes of equal length may be in either order. Outputs of other shapes are compared without regard
+    to order if their sizes are equal, and else listed in `skipped`. Of a recurrent stack only the
+    last hidden state is compared, and a TorchScript layer's output is not seen. A Chainer `LSTM`
+    keeps its state between calls, so reset it in `loss_fn`.
+
     Args:
         model_a: A model of either backend.
         model_b: Another, of either backend.

@@ -10,7 +10,7 @@ from typing import Any
 from xbackend.errors import CheckpointError
 
 DEPTH = 100
-OBJECTS = 5_000_000
+OBJECTS = 5_000_000  # Strings and containers count as several, and a shared object at each use.
 INDEX_BYTES = 100_000_000  # as in safetensors
 NAME_CHARACTERS = 1000
 AXES = 32  # as in NumPy 1

@@ -13,6 +13,13 @@
 // The factors include credit for a hot word that has only begun, and a beam could fill with
 // prefixes that never complete it. So one more prefix survives: the anchor, which is the best
 // without that credit. With a closed vocabulary, it is the best that ends in a whole word.
+//
+// For an n-best, a full beam drops prefixes that repeat another's text. Pruning also drops those
+// that differ from `nbest` better ones only before their last eight labels and have the same
+// context, since on a long recording such near ties would fill the beam; and at the end, those
+// whose score is the highest only because it leaves out the charge for unknown words.
+//
+// A prefix is known by a 64-bit hash, so two are confused with a chance of beam^2 / 10^19 a frame.
 #include "search.h"
 
 #include <cmath>

@@ -5,6 +5,13 @@
 //
 // g[t][v] sums the states of class v. The split does not depend on the number of threads, so
 // neither does any rounding.
+//
+// A probability is a float mantissa with an integer exponent, so the lattice needs no exp or log
+// and keeps its relative precision at any length. Posteriors below 2^-32 are dropped, or below
+// 2^-68 in float64; where the loss is small, those up to 2^22 times smaller are kept. Where one
+// class has over 15/16 of a frame's probability, its gradient is minus the sum of the others',
+// since subtracting two numbers near 1 would lose it. The gradient is written with the loss, and an
+// incoming gradient other than 1 costs one more pass over it.
 
 template <class L, class E>  // a lattice, and the emissions that feed it
 class Loss {

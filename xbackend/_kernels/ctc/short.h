@@ -9,6 +9,11 @@
 // that times its forward variable. The blank has the rest of the frame's posterior.
 //
 // It takes the steps of `Loss`, but the first half is the whole utterance.
+//
+// It is about a quarter quicker. It is tried with a softmax, a target that is not empty, V at most
+// 256 and L + 64, and T * (ln V + 2.4) below 1,150. It passes the utterance on if a probability is
+// below about 1e-37, or the loss is above 1,150 or below 1.5e-8 a frame. The first frames mostly
+// tell; if only the last do, the utterance takes half as long again as without this kernel.
 
 class ShortLoss {
  public:

@@ -228,6 +228,10 @@ struct WideLattice : Lattice<double> {
 };
 
 // The columns are always the target's classes, and the softmax runs along each frame.
+//
+// It takes an utterance that has NaN or no alignment, a frame whose largest logit is beyond 16,000
+// in size (500,000 in float64), or a loss beyond 22,000 (700,000), as where every alignment crosses
+// such a mask. A mask that an alignment can avoid keeps the fast kernel.
 template <class R>
 class WideEmissions : public Frames<R> {
   XB_USING_FRAMES;

@@ -10,6 +10,11 @@
 //   P(the transcript starts with gc) = sum over t of entering(t) * y(t, c)
 //
 // The sum needs nothing of gc. So candidates cost only the sum, and only survivors the recursion.
+//
+// Each forward variable is a double mantissa with an exponent of its own, so none underflows. A sum
+// starts at the frame where the prefix is most probable, and spreads both ways until a bound shows
+// that the remaining frames could not change its last bit. So it usually reads a few dozen frames,
+// and still finds a label at any distance.
 #pragma once
 
 #include <cfloat>

@@ -4,6 +4,12 @@
 //
 // A search ranks by an estimate, which also guesses at what is unfinished. The estimate decides
 // what survives, and is never part of a final score. A scorer never changes, so threads share it.
+//
+// An unfinished word counts as the likeliest unigram that it could become, and a hot word that has
+// begun has the share of its bonus that it has spelled. An unknown word is charged 1.5 nats times
+// lm_weight for each character: <unk> is the probability of all unknown words together, so without
+// the charge misspellings would win. In a script without spaces, each prefix follows its eight best
+// divisions into words.
 #pragma once
 
 #include <variant>

@@ -37,7 +37,14 @@ def check_split(
     """Find out whether a batch has the same gradient on several devices as on one, and why not.
 
     It runs on the model's one device, in the mode that the model is in. The model, its gradients
-    and the random generators are left as they were.
+    and the random generators are left as they were, but not other objects that a hook changes. It
+    holds a copy of the weights and buffers on the device.
+
+    The gradients agree if they differ by less than 1e-4 in float32 or 1e-10 in float64; or by up to
+    1e-2, as the report then says, where no cause is found and rounding can explain it. It shows
+    what happens with `sync_batch_norm=False`, so put BatchNorm in evaluation mode to see past it.
+    It blames the layer around a scripted one, and the loss's weights for a contrastive loss. Random
+    draws that seem to have no effect cost 200 more forward passes.
 
     Args:
         model: A model of either backend, in float32 or float64.
