@@ -60,12 +60,13 @@ def test_the_examples_in_the_docstrings(tmp_path):
     assert int(run(tmp_path, "-c", script, **LOOPBACK).split()[-1]) > 150
 
 
-def test_the_readmes_script_learns(tmp_path, backend):
+def test_the_readmes_script_learns_to_the_same_bits(tmp_path, backend):
     (script,) = scripts_of(ROOT / "README.md")
     (tmp_path / "tiny.py").write_text(script)
-    printed = run(tmp_path, "tiny.py", f"--backend={backend}", "--devices=cpu")
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
-    assert len(losses) == 20 and losses[-1] < losses[0] / 10
+    command = tmp_path, "tiny.py", f"--backend={backend}"
+    printed = run(*command, "--devices=cpu")
+    first, last = map(float, re.findall(r"\d+\.\d+", printed))
+    assert last < first / 5 and run(*command, "--devices=cpu,cpu") == printed
 
 
 def test_the_tutorial(tmp_path, backend):

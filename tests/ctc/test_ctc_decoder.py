@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import re
 import string
 
@@ -146,3 +147,10 @@ def test_probabilities_are_refused(search, dtype):
     with pytest.raises(ValueError, match=r"are probabilities.*Take their logarithm"):
         SEARCHES[search](probabilities)
     SEARCHES[search](2 * probabilities)
+
+
+@pytest.mark.parametrize("mark", ["|", "▁b", "b@@", "b</w>", "##b", "Ġb"])
+def test_a_hypothesis_pickles_with_any_marks(mark):
+    (found,) = xb.CTCDecoder(["<pad>", mark, "a"])(9 * np.eye(3)[[[2, 1, 2]]])[0]
+    copied = pickle.loads(pickle.dumps(found))
+    assert (copied.text, copied.words) == (found.text, found.words) and "a" in copied.text

@@ -246,3 +246,16 @@ def test_mistakes(ours, tmp_path):
         trainer_of(ours, tmp_path, devices={"first": -1})
     with pytest.raises(ArgumentError, match="No devices"):
         trainer_of(ours, tmp_path)
+
+
+def test_a_snapshot_keeps_the_state_of_the_options(ours, tmp_path):
+    from chainer import serializers
+    from chainer.training import extensions
+
+    def trainer():
+        options = {"schedule": extensions.ExponentialShift("alpha", 0.5)}
+        return trainer_of(type("Own", (ours,), {"options": options}), tmp_path, devices=THREE)
+
+    expected, resumed = outcome(trainer())[0], trainer()
+    serializers.load_npz(tmp_path / "snapshot_iter_3", resumed)
+    np.testing.assert_equal(outcome(resumed)[0], expected)

@@ -224,6 +224,7 @@ cupy = _module(
     __version__="14.0.0",
     __getattr__=_from_numpy,
     ndarray=ndarray,
+    add=np.add,  # with its `at`
     array=array,
     asarray=functools.partial(array, copy=False),
     asnumpy=lambda data: data.get() if isinstance(data, ndarray) else np.asarray(data),

@@ -195,6 +195,10 @@ def test_a_closed_vocabulary_gives_only_its_words(tmp_path, beam, margin):
     assert so_far[-1].startswith("ab") and (margin < 100 or "bb ca" in so_far[-1])
     with pytest.raises(ValueError, match="Utterance 0 has no hypothesis"):
         decoder(np.where(logits, 0, -np.inf))
+    stream = decoder.stream()
+    for call in (lambda: stream.feed(np.where(logits[0], 0, -np.inf)), stream.finish):
+        with pytest.raises(ValueError, match="has no hypothesis"):
+            call()
 
 
 def test_a_clear_word_survives_a_model_that_lacks_it_and_unk(tmp_path):

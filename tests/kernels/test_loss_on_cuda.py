@@ -47,7 +47,7 @@ def memory(request):
     if request.param == "simulated":
         return CupyMemory(request.getfixturevalue("cupy").zeros(1))
     on_gpu = xb.asarray([0.0], backend=request.param, device=0)
-    return registry.lookup(request.param).gpu.memory(on_gpu)
+    return registry.lookup(request.param).operations.memory(on_gpu)
 
 
 @pytest.fixture

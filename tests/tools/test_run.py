@@ -58,3 +58,19 @@ def test_the_children_of_a_shell_script_have_the_drop_ins(backend, run, tmp_path
 def test_a_mistake_is_one_line(run, arguments, words):
     done = run(*arguments)
     assert done.returncode == 1 and words in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_shells_pipeline_ends_quietly(run, tmp_path):
+    (tmp_path / "run.sh").write_text("#!/bin/sh\nyes | head -1\n")
+    (tmp_path / "run.sh").chmod(0o755)
+    done = run("run.sh")
+    assert (done.stdout, done.stderr) == ("y\n", "")
+
+
+@pytest.mark.pytorch
+def test_a_drop_in_may_be_what_first_imports_pytorch(run):
+    program = (
+        "from xbackend.dropin.torch_functional import ctc_loss, _pytorchs_own\n"
+        "import torch; assert torch.nn.functional.ctc_loss is ctc_loss is not _pytorchs_own"
+    )
+    assert run("program.py", program=program).stderr == ""

@@ -117,6 +117,7 @@ def test_mistakes_in_a_recipe(backend, tmp_path):
     for mistake, words in [
         (lambda: updater.set_options(epsilon=1), "no option epsilon"),
         (lambda: updater.set_options(eps=-1), "eps is -1"),
+        (lambda: updater.set_options(maximize="false"), "True or False"),
         (lambda: updater.set_options(lr=1), "lr_scale"),
         (lambda: setattr(updater, "lr_scale", -1), "lr_scale is set to -1"),
         (lambda: toys.updater(updater.world, ema=1), "ema is 1"),

@@ -85,10 +85,15 @@ def _arithmetic(live: dict[str, Any], rate: float) -> list[str]:
     """How make_optimizer's algorithm differs from Chainer's own."""
     algorithm, options = live["algorithm"], live["defaults"]
     if algorithm in ("adam", "adamw"):
-        return [
+        eps = (
             "optimizer: Chainer's Adam adds eps before the bias correction, and this one after it, "
             "which matters only for tiny gradients in the first few thousand steps"
-        ]
+        )
+        decay = (
+            "optimizer: the learning rate multiplies this weight_decay, but not Chainer's "
+            "weight_decay_rate, so it must be that rate over lr"
+        )
+        return [eps, decay] if algorithm == "adamw" and options["weight_decay"] else [eps]
     if algorithm == "sgd" and options["momentum"]:
         return [
             f"optimizer: MomentumSGD's state includes the learning rate, taken to be {rate:g}; "
@@ -108,6 +113,8 @@ def as_checkpoint(
     """Return what will differ from the snapshot's run, too."""
     if (trainer := saved.trainer()) is None:
         raise refusal("the file holds no state of an Updater.")
+    if stepper.schedule.scheduler is not None:
+        raise refusal("a scheduler cannot take over a snapshot. Pass a function as schedule.")
     step = trainer.counters["t"] if saved.step is None else saved.step
     rate, rates = stepper.schedule.rate(max(step, 1)), stepper.optimizers.rates()
     factor = rate / rates[0] if rates and rates[0] else 0.0
@@ -115,7 +122,6 @@ def as_checkpoint(
     first, *others = (_optimizer(trainer, live, weights, factor) for live in lives)
     updater = {
         **stepper.schedule.state_dict(),
-        "scheduler": None,
         "shares": stepper.shares.fixed,
         "progress": {**stepper.progress.state_dict(), "step": step, "steps_tried": step},
         "optimizer": first,

@@ -50,7 +50,7 @@ def checked(state: Any, operation: str) -> Mapping[str, Stateful]:
             "objects, such as state={'loader': loader}."
         )
     for name, owner in state.items():
-        if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
+        if not places.has_state(owner):
             raise UnsupportedTypeError(
                 f"{operation}: state[{name!r}] is a {type(owner).__qualname__}, which lacks "
                 "state_dict or load_state_dict. Pass the object itself; plain values go in `extra`."

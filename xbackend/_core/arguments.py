@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -52,3 +53,11 @@ def function(name: str, value: Value) -> Value:
     if not callable(value):
         raise UnsupportedTypeError(f"{name} is {value!r}. Pass a function.")
     return value
+
+
+def callers_level() -> int:
+    """The `stacklevel` at which a warning names the user's line."""
+    frame, level = sys._getframe(1), 1  # noqa: SLF001
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("xbackend."):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -14,3 +14,8 @@ class Stateful(Protocol):
 def options_by_name(optimizer: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The options of each parameter, from the state of an optimizer."""
     return {name: group["options"] for group in optimizer["groups"] for name in group["parameters"]}
+
+
+def in_proportion(rates: list[float], first: float) -> list[float]:
+    """The groups' learning rates in the same ratios, once the first group's is `first`."""
+    return [first * (each / rates[0] if rates[0] else 1.0) for each in rates]

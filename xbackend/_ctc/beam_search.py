@@ -82,8 +82,10 @@ class CTCDecoder(Decoder):
             hotwords=hotwords,
             hotword_bonus=hotword_bonus,
         )
-        spellings = self._vocabulary.spellings() if self._vocabulary and self._nbest > 1 else ()
-        self._search = cpu.BeamSearch(self._beam, self._nbest, self._prune, self._scorer, spellings)
+        keeps_apart = self._count > self._nbest
+        spellings = self._vocabulary.spellings() if self._vocabulary and keeps_apart else ()
+        widths = self._beam, self._nbest, self._count
+        self._search = cpu.BeamSearch(*widths, self._prune, self._scorer, spellings)
 
     def __call__(
         self, logits: Array, input_lengths: Any = None, *, layout: arguments.Layout = "BTV"
@@ -158,7 +160,7 @@ class DecodingStream:
     def feed(self, frames: Array) -> Hypothesis:
         """Take the next logits, (T, V), and return the best hypothesis if the utterance ended here.
 
-        A chunk that is refused leaves the stream as it was.
+        A chunk that is refused leaves the stream as it was, unless it has left no hypothesis.
         """
         arguments.backend_for(frames)
         if len(frames.shape) != 2:
@@ -198,6 +200,8 @@ class DecodingStream:
                 blank = self._blank % self._classes
                 self._running = cpu.RunningSearch(self._search, blank, self._classes)
             found = self._running.feed(np.empty((0, self._classes)), self._search.count)
+        if not found:
+            raise none_allowed(0)
         return self._hypotheses([(score, ctc, lm, bytes(spans)) for score, ctc, lm, spans in found])
 
 

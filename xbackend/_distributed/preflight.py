@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from xbackend._core import registry
+from xbackend._core.arguments import callers_level
 from xbackend._core.cuda_support import Build, Version
 from xbackend._core.devices import Device, format_devices
 from xbackend._distributed import environment
@@ -176,7 +177,7 @@ def check(backend: str, devices: Sequence[Device]) -> None:
             f"{backend} cannot train on {format_devices(devices)}:{_report(problems)}"
         )
     for problem in problems:
-        warnings.warn(str(problem), RuntimeWarning, stacklevel=3)
+        warnings.warn(str(problem), RuntimeWarning, stacklevel=callers_level())
 
 
 def explain(backend: str, devices: Sequence[Device]) -> str:

@@ -46,8 +46,9 @@ def describe_disorder(labels: dict[int, str]) -> str:
         ranks_at.setdefault(label, []).append(rank)
     places = "".join(f"\n  {name_ranks(ranks)}: at {label}" for label, ranks in ranks_at.items())
     return (
-        f"The ranks are out of step:{places}\nEvery rank must make the same calls of update, run, "
-        "evaluate, barrier and all_gather, in the same order: keep them out of `if world.is_main`. "
+        f"The ranks are out of step:{places}\nEvery rank must make the same calls of Updater(), "
+        "update, run, evaluate, sync, predict, barrier and all_gather, in the same order: keep "
+        "them out of `if world.is_main`. "
         "If the ranks hold different batches, pass sharded=True; to drop a share, raise SkipBatch."
     )
 

@@ -29,7 +29,7 @@ class _Algebra:
         if self._xp is np:  # `np.add.at` takes as long as a product with hundreds of classes.
             extension.native.add_rows(table, rows, values)
         else:
-            table.scatter_add(rows, values)
+            self._xp.add.at(table, rows, values)
 
     def activate(self, values: Array, activation: str) -> Array:
         if activation == "tanh":

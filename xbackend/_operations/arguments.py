@@ -19,7 +19,7 @@ from xbackend.errors import ArgumentError, DeviceError, UnsupportedTypeError, XB
 Logits = TypeVar("Logits")
 Layout = Literal["BTV", "TBV"]
 LAYOUTS = get_args(Layout)
-_LONGEST_AXIS = 2**29
+LONGEST_AXIS = 2**29
 _OWNERS: dict[type, Operations | None] = {np.ndarray: None}  # who fetches each type of argument
 _NAMES: dict[type, str] = {}
 _MODULES: dict[str, Operations] = {}
@@ -100,7 +100,7 @@ class Shape:
     @classmethod
     def of(cls, shape: Sequence[int], layout: str) -> "Shape":
         check_choice("layout", layout, LAYOUTS)
-        if len(shape) != 3 or shape[2] == 0 or max(shape) > _LONGEST_AXIS:
+        if len(shape) != 3 or shape[2] == 0 or max(shape) > LONGEST_AXIS:
             single = " Give a single utterance a batch axis." if len(shape) == 2 else ""
             raise ArgumentError(
                 f"logits have shape {tuple(shape)}, but layout={layout!r} needs three axes, "

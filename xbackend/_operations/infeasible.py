@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-import sys
 import warnings
 
 import numpy as np
 
+from xbackend._core.arguments import callers_level
 from xbackend._kernels.problem import Problem
 from xbackend.errors import ArgumentError, InfeasibleTargetWarning
 
@@ -62,13 +62,6 @@ class Misfits:
                 f"{self._describe()} Such an utterance gets loss 0 and gradient 0. {self.fix}"
                 + (so_far if batches >= 3 else ""),
                 InfeasibleTargetWarning,
-                stacklevel=_callers_level(),
+                stacklevel=callers_level(),
             )
         count.batches, count.utterances = batches, utterances
-
-
-def _callers_level() -> int:
-    frame, level = sys._getframe(1), 1  # noqa: SLF001
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("xbackend."):
-        frame, level = frame.f_back, level + 1
-    return level

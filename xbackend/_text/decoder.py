@@ -60,6 +60,8 @@ class Decoder:
             hotword_bonus = _read_weight("hotword_bonus", hotword_bonus)
         hotwords = _read_hot_words(hotwords)
         self._vocabulary = vocabulary = _read_tokens(tokens, self._blank)
+        # With tokens, some of the beam may repeat a text, so an n-best needs all of it.
+        self._count = self._beam + 1 if vocabulary and self._nbest > 1 else self._nbest
 
         self._scorer = None
         if lm is not None or hotwords:

@@ -60,7 +60,7 @@ class Vocabulary:
             them is put in that form.
     """
 
-    _implies_spaces = False
+    _implies_spaces = False  # A hypothesis that version 0.1.0 pickled has none.
 
     def __init__(self, tokens: Iterable[str], blank: int) -> None:
         if isinstance(tokens, Mapping | Set):
@@ -88,6 +88,10 @@ class Vocabulary:
         has_bytes = b"".join(plain).decode(errors="replace") != decode(b"".join(plain))
         composes = not has_bytes and any(map(_may_compose, plain))
         self.form: Literal["NFC", "NFD"] = "NFD" if composes else "NFC"
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled hypothesis needs no marks for its text, and those hold lambdas."""
+        return {**vars(self), "marks": None}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tokens)

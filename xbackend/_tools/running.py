@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,9 @@ def run(words: Sequence[str]) -> NoReturn:
     program, command = words[0], _command(words[0], words[1:])
     others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     path = os.pathsep.join(dict.fromkeys(filter(None, [_STARTUP, *others])))
+    for name in {"SIGPIPE", "SIGXFSZ"} & vars(signal).keys():
+        # Python ignores these, and a shell's pipelines would inherit that.
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
         os.execve(command[0], command, {**os.environ, "PYTHONPATH": path})
     except OSError as error:

@@ -139,7 +139,7 @@ def ctc(check: str, backend: str, device: str) -> TrialResult:
         return [Finding(check, "ok", "The loss and gradient are right.")], 0
     array = placement.asarray(_LOGITS, backend=backend, device=device)
     with cupy_arrays.on_device_of(array):
-        path = PROGRAM.path_of(registry.lookup(backend).gpu.memory(array), "float32")
+        path = PROGRAM.path_of(registry.lookup(backend).operations.memory(array), "float32")
     how = f"on the CUDA kernel for {path.module.target}" if path.module else "through the CPU"
     message = f"The loss and gradient are right, {how}."
     if not path.cause:

@@ -1,1 +1,1 @@
-"""Launching, batches and the update policy."""
+"""The `Updater`, its step and what feeds it."""

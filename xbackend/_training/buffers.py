@@ -247,7 +247,7 @@ class Buffers:
 
     def changes(self, share: int) -> _Probe[Changes]:
         """What the share's passes have done."""
-        if self._world.replicas == 1 and not self._shares.fixed:
+        if self._shares.is_alone:
             return [], lambda fetched: Changes({}, [])
         saved, live = self._saved[share].values, self._values_of(share)
         flags, read_written = self._compare(saved, live)

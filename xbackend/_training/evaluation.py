@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from xbackend._core import arguments, registry, seeding
+from xbackend._core import arguments, registry
 from xbackend._core.host import to_numpy
-from xbackend._core.seeding import EVALUATION, Streams
+from xbackend._core.seeding import EVALUATION
 from xbackend._distributed import signals
 from xbackend._distributed.world import World, communicator_of
 from xbackend._training.buffers import Buffers
@@ -18,12 +18,10 @@ from xbackend._training.data.batches import Batches, is_indexed
 from xbackend._training.data.cursor import Selection, cursor_of
 from xbackend._training.data.loading import Loading
 from xbackend._training.data.microbatches import Collate, Microbatch, StepInput
-from xbackend._training.forward import Forward, as_keys
+from xbackend._training.forward import Forward, without_updater
 from xbackend._training.losses import ShareLoss, SkipBatch, WeightedSums
-from xbackend._training.progress import Progress
 from xbackend._training.replicas import Replicas, world_for
 from xbackend._training.reports import require_same_batches
-from xbackend._training.shares import Shares
 from xbackend._training.step import Stepper
 from xbackend.errors import ArgumentError, TrainingError
 
@@ -198,12 +196,9 @@ def predict(
     arguments.function("fn", fn)
     collate = None if collate is None else arguments.function("collate", collate)
     world = world_for(world, name, bare)
-    engine = registry.lookup(name).engine(
-        model, (), world.devices, "float32", communicator_of(world)
-    )
+    forward = without_updater(model, fn, world, collate, None, keep_on_host)
+    engine, streams = forward.engine, forward.streams
     Replicas(engine, world, set()).sync("predict", weights_first=True)
-    streams = Streams(Progress(seeding.chosen_seed() or 0), name, world.devices)
-    forward = Forward(fn, collate, None, as_keys(keep_on_host), engine, Shares(world), streams)
     own: list[tuple[tuple[int, int], Any]] = []
     together = _Together(world, "predict")
     inputs = Loading().inputs(_whole_epoch(batches), forward, EVALUATION)

@@ -10,11 +10,12 @@ from xbackend._core import nested, registry
 from xbackend._core.placement import place_batch
 from xbackend._core.protocols import Model
 from xbackend._core.protocols.training import Engine
-from xbackend._core.seeding import Streams
-from xbackend._distributed.world import World
+from xbackend._core.seeding import Streams, chosen_seed
+from xbackend._distributed.world import World, communicator_of
 from xbackend._training import misplacement
 from xbackend._training.data.microbatches import Collate, Microbatch
 from xbackend._training.losses import ShareLoss, SkipBatch, read_counts, read_loss
+from xbackend._training.progress import Progress
 from xbackend._training.shares import Shares
 
 
@@ -85,3 +86,18 @@ class Forward:
             return read_loss(self.call(microbatch, purpose, index), microbatch)
         except SkipBatch:
             return None
+
+
+def without_updater(
+    model: Model,
+    fn: Callable[[Model, Any], Any],
+    world: World,
+    collate: Collate | None,
+    counts: Callable[[Any], Any] | None,
+    keep_on_host: Collection[Any],
+) -> Forward:
+    """For passes that belong to no run, and step no optimizer."""
+    make_engine = registry.lookup(world.backend).engine
+    engine = make_engine(model, (), world.devices, "float32", communicator_of(world))
+    streams = Streams(Progress(chosen_seed() or 0), world.backend, world.devices)
+    return Forward(fn, collate, counts, as_keys(keep_on_host), engine, Shares(world), streams)

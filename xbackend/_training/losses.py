@@ -19,9 +19,10 @@ WHOLE = ""
 
 
 class SkipBatch(Exception):
-    """Raise this in `collate`, `counts` or `loss_fn` to drop that device's share of the batch.
+    """Raise this in `collate`, `counts` or `loss_fn` to drop that share of the batch.
 
-    The share leaves every denominator and every statistic, as if it had never been there.
+    The share leaves every denominator and every statistic. In `loss_fn` it skips the whole step if
+    the share has been through a synchronised BatchNorm, or has been counted in several terms.
 
     Example:
         >>> import xbackend as xb
@@ -218,8 +219,8 @@ class WeightedSums:
     stats: dict[str, tuple[float, float]] = field(default_factory=dict)
     ratios: set[str] = field(default_factory=set)  # These stats were given as a `Ratio`.
 
-    def add(self, loss: ShareLoss, fetched: Iterator[list[float]]) -> float:
-        """Take the numbers of `loss.values()` from `fetched`, and return the share's weight."""
+    def add(self, loss: ShareLoss, fetched: Iterator[list[float]]) -> None:
+        """Take the numbers of `loss.values()` from `fetched`."""
         weight = _count(next(fetched)[0], "The loss's weight")
         counts = {WHOLE: weight} if loss.counts is None else loss.counts
         self.weight += weight
@@ -234,7 +235,6 @@ class WeightedSums:
                 self._add_stat(name, value, next(fetched)[0])
             elif weight:
                 self._add_stat(name, value * weight, weight)
-        return weight
 
     def _add_stat(self, name: str, numerator: float, denominator: float) -> None:
         before = self.stats.get(name, (0.0, 0.0))

@@ -21,6 +21,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {**_ADAM, "weight_decay": 0.01},
     "adadelta": {"rho": 0.9, "eps": 1e-6, "weight_decay": 0.0},
 }
+_COMMON = {"lr": 0.0, "maximize": False}
 _NO_OPTIONS = ("params", "param_names", "_parent")
 _UPPER_BOUNDS = {"rho": 1.0, "dampening": 1.0}
 
@@ -44,7 +45,7 @@ def _checked(where: str, option: str, value: Any, default: Any) -> Any:
 
 def _checked_options(where: str, kind: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """All the options of `kind`, with defaults for those that are not given."""
-    defaults = {"lr": 0.0, **_DEFAULTS[kind], "maximize": False}
+    defaults = _COMMON | _DEFAULTS[kind]
     if unknown := sorted(set(options) - set(defaults)):
         raise ArgumentError(
             f"{where}: {kind} has no option {', '.join(unknown)}. "
@@ -196,16 +197,16 @@ class Optimizers:
                 )
             taken.update(own)
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def groups(self) -> list[dict[str, Any]]:
         return [group for each in self.natives for group in self._functions.options(each)]
 
     def checksum(self) -> int:
         """Of the options that are plain numbers, in every group of parameters."""
-        values = (value for group in self._groups() for value in group.values())
+        values = (value for group in self.groups() for value in group.values())
         return zlib.crc32(repr([v for v in values if isinstance(v, int | float | tuple)]).encode())
 
     def checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        known = [name for group in self._groups() for name in group if name not in _NO_OPTIONS]
+        known = [name for group in self.groups() for name in group if name not in _NO_OPTIONS]
         known = list(dict.fromkeys(["lr", *known] if self.rates() else known))
         if unknown := sorted(set(options) - set(known)):
             raise ArgumentError(
@@ -214,7 +215,7 @@ class Optimizers:
             )
         if "amsgrad" in options:
             raise ArgumentError("set_options: amsgrad has state. Give it to a new optimizer.")
-        defaults = {"lr": 0.0, **{k: v for each in _DEFAULTS.values() for k, v in each.items()}}
+        defaults = {k: v for each in (_COMMON, *_DEFAULTS.values()) for k, v in each.items()}
         return {
             name: _checked("set_options", name, value, defaults[name])
             if name in defaults

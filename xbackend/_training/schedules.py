@@ -7,6 +7,7 @@ from typing import Any
 
 from xbackend._core import registry
 from xbackend._core.arguments import is_within
+from xbackend._core.state import in_proportion
 from xbackend._training.optimizers import Optimizers
 from xbackend.errors import ArgumentError
 
@@ -71,10 +72,6 @@ class _RateOfWrapper:
         vars(self._wrapper).update(_step=self._step, _rate=rate)
 
 
-def _in_proportion(rates: list[float], first: float) -> list[float]:
-    return [first * (each / rates[0] if rates[0] else 1.0) for each in rates]
-
-
 class Schedule:
     """`schedule` is None, a function of the step, or one of the framework's schedulers."""
 
@@ -122,7 +119,7 @@ class Schedule:
             )
         for name, value in checked.items():
             if name == "lr":
-                self._optimizers.set_rates(_in_proportion(self._optimizers.rates(), value))
+                self._optimizers.set_rates(in_proportion(self._optimizers.rates(), value))
             else:
                 self._optimizers.set_option(name, value)
         self._adjusted.update(checked)
@@ -143,7 +140,7 @@ class Schedule:
         optimizers, unscaled = self._optimizers, None
         if self.function is not None:
             self._absorb_changes()
-            optimizers.set_rates(_in_proportion(self._ratios(), rate))
+            optimizers.set_rates(in_proportion(self._ratios(), rate))
             self.note_rates()
         elif self._scale != 1:
             unscaled = optimizers.rates()

@@ -34,13 +34,22 @@ class Shares:
             warnings.warn(
                 f"With shares={count}, {replicas - count} of the {replicas} devices are idle. Use "
                 "fewer devices, or more shares.",
-                stacklevel=4,
+                stacklevel=arguments.callers_level(),
             )
         self.fixed = count
 
     @property
     def count(self) -> int:
         return self.fixed or self.world.replicas
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the one share has no other to agree with, here or in a job on other devices."""
+        return self.world.replicas == 1 and not self.fixed
+
+    def are_batches(self, *, sharded: bool, collated: bool) -> bool:
+        """Whether each of a loader's batches is one share."""
+        return collated or (sharded and self.fixed is not None)
 
     @property
     def take_turns(self) -> bool:

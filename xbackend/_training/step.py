@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xbackend._core import registry
+from xbackend._core.arguments import callers_level
 from xbackend._core.protocols.training import UPDATE, Engine
 from xbackend._core.seeding import EVALUATION, TRAINING
 from xbackend._distributed import signals
@@ -118,7 +119,7 @@ class Stepper:
                 "The whole model is in evaluation mode, as from_pretrained leaves it, so it trains "
                 "with no dropout and with fixed BatchNorm statistics. Unless that is intended, "
                 "call model.train(), or set chainer.config.train.",
-                stacklevel=4,
+                stacklevel=callers_level(),
             )
 
     def shape_lazy_layers(self, given: StepInput, forward: Forward) -> None:
@@ -211,7 +212,7 @@ class Stepper:
         return report, next(fetched)[0]
 
     def _conclude(self, passes: Passes, plans: list[Plan]) -> Step:
-        if self.world.replicas == 1 and not self.shares.fixed and self.replicas.has_shaped():
+        if self.shares.is_alone and self.replicas.has_shaped():
             self.replicas.share_shaped()  # With no other replica to disagree, the step can stand.
         own, norm = self._report(passes)
         ranks: list[Report] = communicator_of(self.world).gather(own, UPDATE)

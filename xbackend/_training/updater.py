@@ -1,4 +1,4 @@
-"""`Updater`: its arguments, and its loops over batches. The step itself is in step.py."""
+"""`Updater`: its arguments. The loops are in loops.py, and the step is in step.py."""
 
 import contextlib
 import dataclasses

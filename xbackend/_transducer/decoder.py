@@ -151,11 +151,13 @@ class TransducerDecoder(Decoder):
         symbols = min(self._options["max_symbols"], _MOST_SYMBOLS)
         tokens = len(self._vocabulary.tokens) if self._vocabulary else 0
         options = self._durations, self._beam, self._blank, tokens, symbols, self._prune
-        # With tokens, some of the beam may repeat a text.
-        count = self._beam + 1 if self._vocabulary and self._nbest > 1 else self._nbest
         functions = self._options["predict"], self._options["join"]
         return _Run(
-            cpu.Settings(self._scorer, *options), utterances, functions, count, self._hypotheses
+            cpu.Settings(self._scorer, *options),
+            utterances,
+            functions,
+            self._count,
+            self._hypotheses,
         )
 
 

@@ -18,7 +18,6 @@ from xbackend._operations.infeasible import Misfits
 from xbackend._operations.objective import Objective, check_options
 from xbackend.errors import ArgumentError
 
-_LONGEST_AXIS = 2**29
 _FIX = (
     "A path ends with a blank that lands on the last frame's end, so it needs a frame, and "
     "durations that add up to the frames. Leave such utterances out, or allow durations of 0 and 1."
@@ -125,7 +124,7 @@ def read_objective(
     durations, (batch, frames, states, classes) = read_durations(call.durations), sizes
     tokens, described = classes - len(durations), f"{source} B={batch}, T={frames}, U+1={states}"
     described += f" and {tokens} tokens" if durations else f" and V={classes}"
-    if min(states, tokens) < 1 or max(sizes) > _LONGEST_AXIS:
+    if min(states, tokens) < 1 or max(sizes) > arguments.LONGEST_AXIS:
         raise ArgumentError(
             f"The {described}. There must be a token, a state for the empty target, and no axis "
             "above 2**29."

@@ -43,6 +43,7 @@ class _AliasImporter(MetaPathFinder, Loader):
 
 
 _importer = _AliasImporter()
+_unfinished: list[tuple[str, str, str]] = []
 
 
 def _too_late(name: str) -> BackendBrokenError:
@@ -59,8 +60,16 @@ def _replace_scorer(home: str, name: str) -> None:
 
 
 def _replace_function(home: str, drop_in: str, name: str) -> None:
-    ours = getattr(getattr(importlib.import_module("xbackend.dropin"), drop_in), name)
-    vars(sys.modules[home])[name] = ours
+    module = getattr(importlib.import_module("xbackend.dropin"), drop_in)
+    if hasattr(module, name):
+        vars(sys.modules[home])[name] = getattr(module, name)
+    else:  # Under `xbackend run`, the drop-in's own `import torch` may be the program's first.
+        _unfinished.append((home, drop_in, name))
+
+
+def finish_installing() -> None:
+    while _unfinished:
+        _replace_function(*_unfinished.pop())
 
 
 def install(*, torch: bool = False, espnet: bool = False) -> None:

@@ -12,12 +12,15 @@ from xbackend.errors import BackendBrokenError
 
 _VERSION = "0.10.6"
 _ANNOUNCED = "XBACKEND_ESPNET_ANNOUNCED"
+_ITEM = "(lambda x: x.item() if hasattr(x, 'item') else x)"
 
 EDITS: dict[str, list[tuple[str, str]]] = {
     # NumPy 2.4 makes no int of an array that has an axis.
     "espnet.nets.chainer_backend.rnn.decoders": [("char_list[int(x)]", "char_list[x.item()]")],
+    "espnet.lm.chainer_backend.extlm": [("xi = int(x)", f"xi = int({_ITEM}(x))")],
     "espnet.asr.asr_utils": [
-        ("map(int, hyp[", "map(lambda x: int(x.item() if hasattr(x, 'item') else x), hyp[")
+        ('map(int, hyp["yseq"][1:])', f'int({_ITEM}(x)) for x in hyp["yseq"][1:]'),
+        ('float(hyp["score"])', f'float({_ITEM}(hyp["score"]))'),
     ],
     # These take the lengths before `--subsample` drops input frames.
     "espnet.nets.pytorch_backend.e2e_asr": [

@@ -8,6 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from xbackend._backends.torch_backend import operations
 from xbackend._ctc.forward_backward import CTC_LOSS
 from xbackend._ctc.objective import LossArguments
+from xbackend.dropin._aliases import finish_installing
 from xbackend.dropin._reductions import TheirReduction, our_reduction
 from xbackend.errors import ArgumentError
 
@@ -100,3 +101,6 @@ def with_pytorchs_options(
         return operations.apply(CTC_LOSS, (scores,), call)
     except ArgumentError as error:
         raise _Refusal(*error.args) from None
+
+
+finish_installing()

@@ -1,1 +1,1 @@
-"""Chainer. Mirrors torch_backend file for file."""
+"""Chainer. backend.py lists the modules that fill in the protocols."""

@@ -9,9 +9,6 @@ from chainer.backends import cuda
 
 from xbackend._core.cuda_support import Build, cupy_build
 from xbackend._core.protocols import HostArray
-from xbackend._native.bare_memory import CupyMemory
-
-memory = CupyMemory
 
 
 def _nccl_version() -> str | None:

@@ -8,6 +8,7 @@ import chainer
 import numpy as np
 
 from xbackend._backends.chainer_backend import arrays
+from xbackend._backends.chainer_backend.multi_tensor import detach
 from xbackend._core.devices import Device
 from xbackend._core.host import is_numeric
 from xbackend._core.protocols import Array, HostArray
@@ -83,26 +84,22 @@ def plain_arrays(model: chainer.Link) -> dict[str, Array]:
     }
 
 
-def _array_of(value: Any) -> Any:
-    return value.array if isinstance(value, chainer.Variable) else value
-
-
 def shape_of(value: Any) -> tuple[int, ...] | None:
-    return None if (array := _array_of(value)) is None else tuple(getattr(array, "shape", ()))
+    return None if (array := detach(value)) is None else tuple(getattr(array, "shape", ()))
 
 
 def dtype_of(value: Any) -> str | None:
-    return array.dtype.name if hasattr(array := _array_of(value), "dtype") else None
+    return array.dtype.name if hasattr(array := detach(value), "dtype") else None
 
 
 def why_unwritable(value: Any) -> str | None:
-    if isinstance(array := _array_of(value), np.ndarray) and not array.flags.writeable:
+    if isinstance(array := detach(value), np.ndarray) and not array.flags.writeable:
         return "its array is read-only; give the link a copy"
     return None
 
 
 def place_of(value: Any) -> tuple[str, int, tuple[int, ...], tuple[int, ...]] | None:
-    if (array := _array_of(value)) is None:  # Tied lazy parameters share their placeholder.
+    if (array := detach(value)) is None:  # Tied lazy parameters share their placeholder.
         return "unshaped", id(value._data), (), ()
     if isinstance(array, np.ndarray):
         device, address = "cpu", array.ctypes.data
@@ -123,7 +120,7 @@ def _shape(parameter: chainer.Parameter, shape: tuple[int, ...]) -> None:
 
 def _assign_buffer(link: chainer.Link, attribute: str, value: HostArray) -> None:
     current = getattr(link, attribute)
-    if isinstance(array := _array_of(current), chainer.get_array_types()):
+    if isinstance(array := detach(current), chainer.get_array_types()):
         chainer.backend.copyto(array, value.astype(array.dtype))
     elif current is None:
         # A lazily shaped BatchNormalization knows the dtype that its statistics will have.

@@ -12,6 +12,7 @@ from chainer import training
 from chainer.backends import cuda
 
 from xbackend._core.protocols import Array
+from xbackend._core.state import in_proportion
 from xbackend.errors import ArgumentError
 
 
@@ -191,9 +192,7 @@ class TorchArithmetic(base.GradientMethod):
     @lr.setter
     def lr(self, value: float) -> None:
         """Extensions such as ExponentialShift set this, and the groups keep their ratios to it."""
-        rates = learning_rates(self)
-        ratios = [each / rates[0] if rates[0] else 1.0 for each in rates]
-        set_learning_rates(self, [value * each for each in ratios])
+        set_learning_rates(self, in_proportion(learning_rates(self), value))
 
     def create_update_rule(self) -> _Rule:
         return _RULES[self.name](self.hyperparam)

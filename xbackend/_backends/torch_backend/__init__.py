@@ -1,1 +1,1 @@
-"""PyTorch. Mirrors chainer_backend file for file."""
+"""PyTorch. backend.py lists the modules that fill in the protocols."""

@@ -1,12 +1,9 @@
-"""The `Gpu` protocol for PyTorch: what its build can do, and its memory."""
+"""The `Gpu` protocol for PyTorch: what its build can do."""
 
 import torch
 
-from xbackend._backends.torch_backend.memory import memory_of
 from xbackend._core.cuda_support import Build
 from xbackend._core.protocols import HostArray
-
-memory = memory_of
 
 
 def _nccl_version() -> str | None:

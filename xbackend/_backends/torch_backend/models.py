@@ -31,9 +31,9 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def walk(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield each layer with the prefix of its names, looking through wrappers at any depth."""
-    pending, wrappers = [(prefix, model)], _wrappers()
+    pending, wrappers = [("", model)], _wrappers()
     while pending:
         prefix, layer = pending.pop()
         layer = unwrap(layer) if isinstance(layer, wrappers) else layer

@@ -168,7 +168,5 @@ class Gpu(Protocol):
 
     def build(self) -> Build: ...
 
-    def memory(self, array: Array) -> DeviceMemory: ...
-
     def trial_model(self, values: HostArray) -> Model:
         """A model for the doctor to train, whose one parameter is `logits`."""

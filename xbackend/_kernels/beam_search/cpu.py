@@ -24,11 +24,16 @@ class BeamSearch:
     """The settings of a search. They never change, so threads may share them."""
 
     def __init__(
-        self, beam: int, nbest: int, prune: float, scorer: object, spellings: Iterable[bytes]
+        self,
+        beam: int,
+        nbest: int,
+        count: int,
+        prune: float,
+        scorer: object,
+        spellings: Iterable[bytes],
     ) -> None:
-        """With `spellings`, it keeps the beam's texts apart, and returns the whole beam."""
-        spellings = tuple(spellings)
-        self.count = beam + 1 if spellings else nbest
+        """It returns `count` hypotheses. With `spellings`, it keeps the beam's texts apart."""
+        self.count, spellings = count, tuple(spellings)
         self.handle = extension.native.make_decoder(beam, nbest, prune, scorer, spellings)
 
     def run(

@@ -6,9 +6,8 @@ from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.operations import DeviceMemory
 from xbackend._kernels.ctc import cpu, cuda
 from xbackend._kernels.problem import Problem
-from xbackend._native.cuda.first_use import Program
-from xbackend._native.cuda.module import GRADIENT_TOLERANCE, Module, loss_dtype
-from xbackend.errors import KernelError
+from xbackend._native.cuda.first_use import Program, require_agreement
+from xbackend._native.cuda.module import Module, loss_dtype
 
 
 def _check_problem() -> tuple[HostArray, Problem]:
@@ -34,11 +33,8 @@ def _check_against_cpu(module: Module, memory: DeviceMemory, dtype: str) -> None
         memory.to_host(logits).astype(np.float64), problem
     )
     assert true_gradient is not None
-    if not np.allclose(memory.to_host(losses), true_losses, rtol=1e-5, atol=0):
-        raise KernelError(f"Its losses are {memory.to_host(losses)}, the CPU's {true_losses}.")
-    error = np.abs(memory.to_host(gradient) - scale[:, None, None] * true_gradient).max()
-    if not error <= GRADIENT_TOLERANCE[dtype]:
-        raise KernelError(f"Its gradient differs from the CPU's by {error:.1e}.")
+    found = memory.to_host(losses), memory.to_host(gradient)
+    require_agreement(found, (true_losses, scale[:, None, None] * true_gradient), dtype)
 
 
 PROGRAM = Program("CTC", cuda.load, _check_against_cpu)

@@ -2,7 +2,7 @@
 
 // How far rounding may have moved that sum. Scores that went through half precision show it by
 // their zeros in the last bits, whatever their type is now. A float32 sum that took one class at a
-// time may also have lost half a unit to each. loss.cu has the same rule.
+// time may also have lost half a unit to each. loss.cu and cpu.py have the same rule.
 XB_INLINE double allowed_gap(double sample, int classes) {
   const float narrow = float(sample);
   uint32_t bits;

@@ -5,7 +5,7 @@
 
 namespace xb {
 
-// These two throw NeedsMemory, and their outputs are then unspecified.
+// This and compute_alignments throw NeedsMemory, and their outputs are then unspecified.
 void compute_losses(Batch& batch, double* losses);
 
 // Gives the softmax to each utterance whose scores are log-probabilities already. The result has

@@ -43,7 +43,6 @@ class Model {
 
   // It always holds the three special words, which no decoder should spell out.
   const Vocabulary& vocabulary() const { return vocabulary_; }
-  WordId sentence_start() const { return sentence_start_; }
   WordId sentence_end() const { return sentence_end_; }
   WordId unknown() const { return unknown_; }
   bool is_special(WordId word) const {

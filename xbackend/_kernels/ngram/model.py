@@ -52,7 +52,7 @@ def read_arpa(path: str | os.PathLike[str]) -> NgramModel:
     """Reads an ARPA file in UTF-8, plain or gzipped. It reads forward only, so a pipe will do."""
     if not isinstance(path, str | os.PathLike):
         raise UnsupportedTypeError(
-            f"lm must be an NGram or the path of an ARPA file, but it is a {type(path).__name__}."
+            f"A language model needs the path of an ARPA file, but it got a {type(path).__name__}."
         )
     extension.native_build("A language model")
     path = Path(os.path.expanduser(path))

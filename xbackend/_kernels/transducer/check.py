@@ -10,9 +10,8 @@ from xbackend._kernels.transducer.cpu import HostSteps
 from xbackend._kernels.transducer.problem import Steps, TransducerProblem
 from xbackend._native import extension
 from xbackend._native.bare_memory import HOST
-from xbackend._native.cuda.first_use import Program
-from xbackend._native.cuda.module import GRADIENT_TOLERANCE, Module, loss_dtype
-from xbackend.errors import KernelError
+from xbackend._native.cuda.first_use import Program, require_agreement
+from xbackend._native.cuda.module import Module, loss_dtype
 
 
 def _run(steps: Steps, logits: Array, incoming: Array) -> tuple[Array, Array]:
@@ -33,11 +32,8 @@ def _check_against_cpu(module: Module, memory: DeviceMemory, dtype: str) -> None
         memory.to_host, _run(steps, logits, memory.from_host(scale, loss_dtype(dtype)))
     )
     exact = memory.to_host(logits).astype(np.float64)
-    true_losses, true_gradient = _run(HostSteps(problem, HOST, "float64"), exact, scale)
-    if not np.allclose(losses, true_losses, rtol=1e-5, atol=0):
-        raise KernelError(f"Its losses are {losses}, the CPU's {true_losses}.")
-    if not (error := np.abs(gradient - true_gradient).max()) <= GRADIENT_TOLERANCE[dtype]:
-        raise KernelError(f"Its gradient differs from the CPU's by {error:.1e}.")
+    true = _run(HostSteps(problem, HOST, "float64"), exact, scale)
+    require_agreement((losses, gradient), true, dtype)
 
 
 PROGRAM = Program("The transducer loss", cuda.load, _check_against_cpu)

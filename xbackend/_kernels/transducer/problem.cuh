@@ -26,7 +26,7 @@ enum Field {
 
 constexpr int kMostDurations = 16, kLongestDuration = 1000;
 
-// `Problem.fields` in problem.py packs this, and every field has 8 bytes.
+// `TransducerProblem.fields` in problem.py packs this, and every field has 8 bytes.
 struct Options {
   long long batch, padded_frames, padded_states;  // B, T and U + 1
   long long tokens, blank, normalize;

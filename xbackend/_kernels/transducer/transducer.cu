@@ -32,7 +32,7 @@ struct Launch {
 };
 
 struct Located {
-  long long cell, utterance;
+  long long utterance;
   Row<const Logit> logits;
   Real* record;
   int label;
@@ -49,8 +49,7 @@ __device__ Located locate(const Launch& launch, long long row) {
   const long long* const strides = launch.strides;
   const long long offset =
       launch.cells ? row * strides[2] : b * strides[0] + t * strides[1] + u * strides[2];
-  return {cell,
-          b,
+  return {b,
           {launch.logits + offset, strides[3]},
           launch.records + cell * (kDurations + options.duration_count),
           launch.plan[2 * options.batch + b * options.padded_states + u],

@@ -6,10 +6,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from xbackend._core.devices import Device
+from xbackend._core.protocols import HostArray
 from xbackend._core.protocols.operations import DeviceMemory
 from xbackend._native.cuda import compiler
-from xbackend._native.cuda.module import Module
+from xbackend._native.cuda.module import GRADIENT_TOLERANCE, Module
 from xbackend.errors import ArgumentError, KernelError, SlowPathWarning
 
 _CHOICE = "XBACKEND_CTC_GPU"
@@ -102,3 +105,13 @@ class Program:
             )
             _warned.add(path.cause)  # not reached when the warning is an error, so it stays one
         return path.module
+
+
+def require_agreement(
+    found: tuple[HostArray, HostArray], true: tuple[HostArray, HostArray], dtype: str
+) -> None:
+    """Each pair is the losses and the gradient: a GPU's, and the CPU's in float64."""
+    if not np.allclose(found[0], true[0], rtol=1e-5, atol=0):
+        raise KernelError(f"Its losses are {found[0]}, the CPU's {true[0]}.")
+    if not (error := np.abs(found[1] - true[1]).max()) <= GRADIENT_TOLERANCE[dtype]:
+        raise KernelError(f"Its gradient differs from the CPU's by {error:.1e}.")

@@ -51,7 +51,7 @@ class Loading:
             )
 
     def batches_per_step(self, shares: Shares) -> int:
-        are_shares = self.collated or (self.sharded and shares.fixed)
+        are_shares = shares.are_batches(sharded=self.sharded, collated=self.collated)
         return self.accum_grad * (shares.per_process() if are_shares else 1)
 
     def inputs(

@@ -115,7 +115,7 @@ def split(batches: Sequence[Any], shares: Shares, *, sharded: bool, collated: bo
         if not (collated or is_indexed(batch)):
             raise _not_a_batch(f"a {type(batch).__qualname__}")
         runs: Iterable[tuple[int, range | None]]
-        if collated or (sharded and shares.fixed):
+        if shares.are_batches(sharded=sharded, collated=collated):
             # The batch is a share. The ranks' loaders have dealt them round-robin.
             order, own = divmod(index, shares.per_process())
             runs = [(own * world.size + world.rank, None if collated else range(len(batch)))]

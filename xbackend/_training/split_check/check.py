@@ -4,14 +4,11 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from xbackend._core import arguments, placement, registry, seeding
-from xbackend._core.seeding import Streams
-from xbackend._distributed.world import World, communicator_of
+from xbackend._core import arguments, placement, registry
+from xbackend._distributed.world import World
 from xbackend._training.data.batches import is_indexed
 from xbackend._training.data.microbatches import Collate
-from xbackend._training.forward import Forward, as_keys
-from xbackend._training.progress import Progress
-from xbackend._training.shares import Shares
+from xbackend._training.forward import without_updater
 from xbackend._training.split_check.bench import Bench, Outcome, norm
 from xbackend._training.split_check.causes import Diagnosis, Limits
 from xbackend._training.split_check.report import SplitCheck, conclude
@@ -83,12 +80,8 @@ def check_split(
     backend, world = registry.lookup(name), World(name, (placement.device_of(bare),))
     snapshot = Snapshot(backend, bare)
     try:
-        engine = backend.engine(bare, (), world.devices, "float32", communicator_of(world))
-        streams = Streams(Progress(seeding.chosen_seed() or 0), name, world.devices)
-        forward = Forward(
-            loss_fn, collate, counts, as_keys(keep_on_host), engine, Shares(world), streams
-        )
-        with streams.preserved():
+        forward = without_updater(bare, loss_fn, world, collate, counts, keep_on_host)
+        with forward.streams.preserved():
             return _check(Bench(forward, examples, snapshot), min(parts, len(examples)))
     finally:
         snapshot.restore()

@@ -37,8 +37,8 @@ class _UnlessStopped:
 def _observed_keys(trainer: training.Trainer) -> set[str]:
     """Those of `observe_value` and `observe_lr`, which keep theirs in a closure."""
     extensions = (entry.extension for entry in trainer._extensions.values())  # noqa: SLF001
-    closures = (inspect.getclosurevars(x).nonlocals for x in extensions if inspect.isfunction(x))
-    return {each["observation_key"] for each in closures if "observation_key" in each}
+    observers = (x for x in extensions if getattr(x, "__name__", "") == "_observe_value")
+    return {inspect.getclosurevars(each).nonlocals["observation_key"] for each in observers}
 
 
 def stored(deserializer: Any, key: str) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from xbackend._core import registry
+from xbackend._core.state import in_proportion
 from xbackend._training.updater import Updater, stepper_of
 
 Options = list[dict[str, Any]]
@@ -25,21 +25,15 @@ class OptionsAsAttributes:
             raise AttributeError(
                 f"The PyTorch optimizer has no option {name!r}. Its learning rate is 'lr'."
             )
-        first = groups[0][name]
-        for group in groups:
-            keeps_ratio = name == "lr" and first
-            group[name] = value * (group[name] / first) if keeps_ratio else value
-
-
-def _live(updater: Updater[Any]) -> Options:
-    options = registry.lookup(updater.world.backend).optimizers.options
-    return [group for each in stepper_of(updater).optimizers.natives for group in options(each)]
+        values = in_proportion([group["lr"] for group in groups], value) if name == "lr" else None
+        for at, group in enumerate(groups):
+            group[name] = values[at] if values else value
 
 
 def numeric_options(updater: Updater[Any]) -> Options:
     return [
         {name: value for name, value in group.items() if isinstance(value, int | float)}
-        for group in _live(updater)
+        for group in stepper_of(updater).optimizers.groups()
     ]
 
 
@@ -49,11 +43,13 @@ def postpone(updater: Updater[Any], initial: Options) -> Callable[[], None]:
     When a Trainer starts, resumed or not, a shift takes the option that it finds as its base.
     """
     loaded = numeric_options(updater)
-    for group, first in zip(_live(updater), initial, strict=True):
+    for group, first in zip(stepper_of(updater).optimizers.groups(), initial, strict=True):
         group.update(first)
 
     def resume() -> None:
-        for group, first, last in zip(_live(updater), initial, loaded, strict=True):
+        for group, first, last in zip(
+            stepper_of(updater).optimizers.groups(), initial, loaded, strict=True
+        ):
             untouched = [name for name in first if name in last and group[name] == first[name]]
             group.update({name: last[name] for name in untouched})
 

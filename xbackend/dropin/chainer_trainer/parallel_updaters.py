@@ -12,7 +12,9 @@ import numpy as np
 from chainer.dataset import concat_examples
 from chainer.training import updaters
 
+from xbackend._checkpoints.formats.chainer_npz import EMBEDDED_KEY
 from xbackend._core import placement, registry
+from xbackend._core.devices import Device
 from xbackend._core.protocols import Model
 from xbackend._distributed.world import World, current_world
 from xbackend._training.losses import Loss, as_loss
@@ -31,6 +33,16 @@ class _Share:
 
     def __init__(self, examples: Sequence[Any]) -> None:
         self.examples = examples
+
+
+def _number(device: Device) -> int | None:
+    return device.index if device.type == "cuda" else -1
+
+
+def _main_first(devices: Mapping[str, Any]) -> list[Any]:
+    if devices and "main" not in devices:
+        raise ArgumentError(f"devices has {', '.join(devices)}. Name one of them 'main'.")
+    return [devices[name] for name in sorted(devices, key=lambda name: name != "main")]
 
 
 def _model_of(optimizer: Any, models: Mapping[str, Any] | None, loss_func: Any) -> Model:
@@ -89,19 +101,16 @@ class _Parallel(Driver):
         self._is_chainers = world.backend == "chainer"
         self._specs = list(devices)
         if current_world() is not None:
-            self._specs = [each.index if each.type == "cuda" else -1 for each in world.devices]
-        self._loss_funcs: dict[Model, Any] = {model: loss_func or model}
+            self._specs = list(map(_number, world.devices))
         options = {"world": world, "collate": _Share, **self.options}
         self._drive(Updater(model, optimizer, self._loss, **options), list(sources.values()))
 
     def _loss_func_of(self, model: Model) -> Any:
         """`loss_func`, with a replica's links in the place of the model's."""
-        if self.loss_func is None or not self._is_chainers:
+        if self.loss_func is None or model is self.model:
             return self.loss_func or model
-        if model not in self._loss_funcs:
-            pairs = zip(self.model.links(), model.links(), strict=True)
-            self._loss_funcs[model] = copy.deepcopy(self.loss_func, {id(a): b for a, b in pairs})
-        return self._loss_funcs[model]
+        pairs = zip(self.model.links(), model.links(), strict=True)
+        return copy.deepcopy(self.loss_func, {id(original): own for original, own in pairs})
 
     def _loss(self, model: Model, share: _Share) -> Loss:
         forward = stepper_of(self._updater).forward
@@ -139,8 +148,11 @@ class _Parallel(Driver):
         if not self._is_chainers:
             self._serialize_checkpoint(serializer)
             return
+        # Options such as `ema` have a state for which Chainer's keys have no place.
+        if self.options and not (is_loading and stored(serializer, EMBEDDED_KEY) is None):
+            self._serialize_checkpoint(serializer)
         optimizer, progress = self.get_optimizer("main"), stepper_of(self._updater).progress
-        for parameter in self.model.params(include_uninit=False):
+        for parameter in () if is_loading else self.model.params(include_uninit=False):
             # Chainer loads a state for every rule, but one that no gradient has reached has none.
             if parameter.update_rule is not None and parameter.update_rule.enabled:
                 parameter.update_rule._init_states(parameter)  # noqa: SLF001
@@ -199,8 +211,6 @@ class ParallelUpdater(_Parallel, updaters.ParallelUpdater):
         loss_scale: float | None = None,
         auto_new_epoch: bool = True,
     ) -> None:
-        if devices and "main" not in devices:
-            raise ArgumentError(f"devices has {', '.join(devices)}. Name one of them 'main'.")
         if isinstance(optimizer, Mapping):
             if list(optimizer) != ["main"]:
                 raise ArgumentError(
@@ -211,10 +221,9 @@ class ParallelUpdater(_Parallel, updaters.ParallelUpdater):
         model = _model_of(optimizer, models, loss_func)
         self._models = {"main": model, **(models or {})}
         if devices is None:
-            devices = {name: placement.device_of(each) for name, each in (models or {}).items()}
-            devices = {name: x.index if x.type == "cuda" else -1 for name, x in devices.items()}
+            devices = {name: _number(placement.device_of(x)) for name, x in (models or {}).items()}
         self._devices = devices
-        ordered = [devices[name] for name in sorted(devices, key=lambda name: name != "main")]
+        ordered = _main_first(devices)
         sources = iterator if isinstance(iterator, Mapping) else {"main": iterator}
         self._start(sources, optimizer, model, converter, ordered, loss_func, auto_new_epoch)
         self.loss_scale = loss_scale
@@ -265,12 +274,13 @@ class MultiprocessParallelUpdater(_Parallel, updaters.MultiprocessParallelUpdate
         devices: Mapping[str, Any] | Sequence[Any] | None = None,
         auto_new_epoch: bool = True,
     ) -> None:
-        if isinstance(devices, Mapping):
-            devices = [devices[name] for name in sorted(devices, key=lambda name: name != "main")]
-        self._devices = list(devices or ())
+        listed = _main_first(devices) if isinstance(devices, Mapping) else devices
+        self._devices = list(listed or ())
         sources = {str(at or "main"): each for at, each in enumerate(iterators)}
         model = _model_of(optimizer, None, None)
         self._start(sources, optimizer, model, converter, self._devices, None, auto_new_epoch)
+        if self._is_chainers:  # The original gives its converter these, not the bare numbers.
+            self._specs = list(map(chainer.get_device, self._specs))
 
     @staticmethod
     def available() -> bool:

@@ -47,7 +47,8 @@ class TrainerUpdater(Driver):
             )
         self._batches = iterator if isinstance(iterator, Batches) else None
         forward = stepper_of(updater).forward
-        self._cuts_rows = iterators.is_loader(iterator) and forward.collate is None
+        collates = forward.collate not in (None, iterators.join_rows)
+        self._cuts_rows = iterators.is_loader(iterator) and not collates
         self._iterator = iterators.as_iterator(iterator, self._cuts_rows)
         self._accum_grad = at_least(1, "accum_grad", accum_grad)
         self.iteration = 0
