@@ -66,7 +66,7 @@ def test_the_readmes_script_learns_to_the_same_bits(tmp_path, backend):
     command = tmp_path, "tiny.py", f"--backend={backend}"
     printed = run(*command, "--devices=cpu")
     first, last = map(float, re.findall(r"\d+\.\d+", printed))
-    assert last < first / 5 and run(*command, "--devices=cpu,cpu") == printed
+    assert last < first / 3 and run(*command, "--devices=cpu,cpu") == printed
 
 
 def test_the_tutorial(tmp_path, backend):

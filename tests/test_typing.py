@@ -13,7 +13,7 @@ from processes import environment
 
 from xbackend._core.protocols.training import Engine
 
-pytest.importorskip("mypy")
+pytestmark = [pytest.mark.pytorch, pytest.mark.chainer]
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -84,7 +84,6 @@ def errors_in_script(folder, script, *options):
     return mypy(folder, *strict, *options, "script.py", PYTHONPATH=str(ROOT))
 
 
-@pytest.mark.pytorch
 def test_a_script_with_pytorch_installed(tmp_path):
     assert errors_in_script(tmp_path, SCRIPT + WITH_PYTORCH) == ""
 

@@ -35,7 +35,7 @@ def history(out):
     return [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
 
 
-def test_it_learns_the_synthetic_corpus_on_two_devices_across_a_sigterm(backend, tmp_path):
+def test_it_learns_across_a_sigterm_and_a_change_of_devices(backend, tmp_path):
     arguments = tmp_path, backend, "cpu,cpu", "--epochs", "14", "--workers", "1"
     with subprocess.Popen(
         command(*arguments), stdout=subprocess.PIPE, text=True, env=environment()
@@ -50,7 +50,7 @@ def test_it_learns_the_synthetic_corpus_on_two_devices_across_a_sigterm(backend,
     again = subprocess.run(command(*arguments), capture_output=True, text=True)
     assert again.returncode == 2 and "--resume, --overwrite" in again.stderr
 
-    printed = train(*arguments, "--resume")
+    printed = train(tmp_path, backend, "cpu", "--epochs", "14", "--resume")
     records = history(tmp_path)
     assert [(each["epoch"], each["step"]) for each in records] == [
         (n, 15 * n) for n in range(1, 15)

@@ -44,6 +44,8 @@ SOURCE = "".join(
     for name, (body, _) in KERNELS.items()
 )
 
+pytestmark = pytest.mark.simulated
+
 
 def launch(cupy, name, data):
     library = ctypes.CDLL(simulator.build(SOURCE, {}, []))

@@ -16,6 +16,7 @@ from xbackend._native.bare_memory import CupyMemory
 from xbackend._native.cuda import compiler
 from xbackend.errors import SlowPathWarning
 
+pytestmark = pytest.mark.simulated
 LOGITS = np.random.default_rng(0).standard_normal((2, 6, 5), "f")
 TARGETS = [[1, 2], [3]]
 

@@ -21,6 +21,7 @@ from xbackend._native.bare_memory import CupyMemory
 from xbackend._native.cuda import module
 from xbackend.errors import KernelError, TooLargeError
 
+pytestmark = pytest.mark.simulated
 LOSS_ERROR = {"float16": 1e-6, "float32": 1e-6, "float64": 1e-13}
 GRADIENT_ERROR = {"float16": 5e-4, "float32": 2e-5, "float64": 1e-10}
 MASKS = [-1e4, -3e6, -1e9, -1e30, "minimum"]

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from processes import environment
 
+pytestmark = pytest.mark.simulated
+
 
 def test_the_gpu_tests_pass_on_pretend_gpus(backend, tmp_path):
     if backend == "pytorch":

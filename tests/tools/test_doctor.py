@@ -139,6 +139,7 @@ def test_a_gpu_that_the_framework_cannot_see_is_a_warning(cards, plant):
 
 
 @pytest.mark.chainer
+@pytest.mark.simulated
 def test_each_gpu_is_tried(plant, tmp_path_factory):
     plant("""
         import sys

@@ -37,7 +37,7 @@ def test_arguments_and_the_status_pass_and_nothing_is_imported_early(run):
 def test_the_children_of_a_shell_script_have_the_drop_ins(backend, run, tmp_path):
     checks = {
         "chainer": "import chainer; from chainer_ctc.warpctc import ctc; print(ctc.__module__)",
-        "pytorch": "import torch, torchaudio.functional as audio, warprnnt_pytorch\n"
+        "pytorch": "import xbackend, torch, torchaudio.functional as audio, warprnnt_pytorch\n"
         "print(torch.nn.functional.ctc_loss.__module__, audio.rnnt_loss.__module__)",
     }
     (package := tmp_path / "torchaudio" / "functional").mkdir(parents=True)

@@ -40,7 +40,8 @@ class _Watcher(MetaPathFinder):
         self.callbacks: dict[str, dict[str, Callable[[], None]]] = {}  # by module, then by purpose
 
     def _notify(self, name: str) -> None:
-        for callback in self.callbacks.pop(name).values():
+        # A finder behind this one may have asked all of them again, and so wrapped a loader twice.
+        for callback in self.callbacks.pop(name, {}).values():
             callback()
 
     def find_spec(
