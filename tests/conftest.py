@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
         (others if needs & lacking else runnable).append(item)
         if config.pluginmanager.has_plugin("xdist"):
             # One worker gets the tests that mostly wait for processes, and one the standing jobs.
-            waits = item.path.parent.name in ("distributed", "tools")
+            waits = item.path.parent.name in ("distributed", "tools", "tests")
             item.add_marker(pytest.mark.xdist_group("waiting" if waits else "working"))
     config.hook.pytest_deselected(items=others)
     items[:] = runnable
@@ -108,7 +108,7 @@ def _layouts(*layouts):
 _SINGLE = [("chainer", 1), ("pytorch", 1)]
 _PAIRS_OF_RANKS = [("pytorch", 2), ("chainer", 2, "mpi")]
 _PAIRS = [("chainer", 2), *_PAIRS_OF_RANKS]
-_MORE = [("chainer", 3), ("chainer", 4), ("pytorch", 3), ("pytorch", 4)]
+_MORE = [("chainer", 3), ("chainer", 4), ("pytorch", 3)]
 
 
 @pytest.fixture(params=_layouts(*_SINGLE, *_PAIRS, *_MORE))

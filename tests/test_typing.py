@@ -85,6 +85,11 @@ def errors_in_script(folder, script, *options):
 
 
 def test_a_script_with_pytorch_installed(tmp_path):
+    # These parts of PyTorch define no type that the script meets, and take most of the time.
+    parts = """_dynamo _export _functorch _higher_order_ops _inductor _refs ao export fx onnx
+        distributed.checkpoint distributed.fsdp distributed.tensor"""
+    modules = ",".join(["sympy.*", *(f"torch.{each}.*" for each in parts.split())])
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{modules}]\nfollow_imports = skip\n")
     assert errors_in_script(tmp_path, SCRIPT + WITH_PYTORCH) == ""
 
 
