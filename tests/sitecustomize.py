@@ -4,6 +4,7 @@ Most such processes do little but import a framework, and a third of that time g
 for garbage. So the collector passes over whatever survives while many modules are being imported.
 """
 
+import atexit
 import gc
 import sys
 
@@ -18,3 +19,5 @@ def _freeze_during_imports(phase, _):
 
 
 gc.callbacks.append(_freeze_during_imports)
+# Triton, which a CUDA build of PyTorch brings, reports at exit whatever was never collected.
+atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())

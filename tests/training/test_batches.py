@@ -146,12 +146,16 @@ def test_a_load_in_the_loop_takes_the_run_back(backend, tmp_path, workers):
     assert steps[1:3] == steps[3:5]
 
 
+def as_many_toys(share):
+    return toys.collate(toys.examples(len(share)))
+
+
 def draw_from_the_source(world, how):
     def source():
         yield from ([random.getrandbits(32), random.getrandbits(32)] for _ in range(5))
 
     xb.seed(0)
-    updater = toys.updater(world, collate=lambda share: toys.collate(toys.examples(len(share))))
+    updater = toys.updater(world, collate=as_many_toys)
     updater.evaluate(source()) if how == "evaluate" else list(updater.run(source(), workers=1))
     return random.getrandbits(32)
 

@@ -1,6 +1,8 @@
 """The loss's forward and backward pass on each kind of device, for a backend's autograd to call."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +48,8 @@ class HostLoss:
             objective.weight if want_gradient else None,
             self._threads,
         )
-        total = sum(self._losses.tolist())  # the usual case needs none of NumPy's slower calls
+        # This adds as the extension does. NumPy is slower, and `sum` compensates from Python 3.12.
+        total = functools.reduce(operator.add, self._losses.tolist(), 0.0)
         if objective.reduces and abs(total) < _LARGEST_FLOAT32 and not objective.infinite:
             return np.array(total * objective.weight, scores.dtype)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -24,6 +24,7 @@ from xbackend.errors import CheckpointError, CheckpointMissingError, Unsupported
 FilePath = str | os.PathLike[str]
 
 _BYTES_SNIFFED = 32
+_BUFFER_BYTES = 8192  # Each shard stays open, and Python 3.14 would give each 128 KiB.
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 _DEFLATE_RATIO = 1032  # the most by which deflate can shrink anything
 _SHORTEST_FILE = 10
@@ -67,7 +68,7 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
 
 def _open(path: Path, cleanup: contextlib.ExitStack) -> BinaryIO:
     try:
-        file = cleanup.enter_context(path.open("rb"))
+        file = cleanup.enter_context(path.open("rb", buffering=_BUFFER_BYTES))
     except FileNotFoundError:
         raise CheckpointMissingError(f"There is no file {path}. Check the path.") from None
     except OSError as error:
