@@ -237,9 +237,9 @@ def test_apexs_level_is_autocast(dump, tmp_path):
 
 def espnet(program, *flags):
     line = [sys.executable, "-m", "xbackend", "run", "-m", f"espnet.bin.{program}", "--ngpu", "0"]
-    done = subprocess.run(
-        [*line, *map(str, flags)], capture_output=True, text=True, env=ENVIRONMENT
-    )
+    line += map(str, flags)
+    away = Path(__file__).parent  # In the checkout's root, `-m` would import the unbuilt source.
+    done = subprocess.run(line, capture_output=True, text=True, cwd=away, env=ENVIRONMENT)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("xbackend: ESPnet 0.10.6 runs with") == 1
 
