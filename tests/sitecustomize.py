@@ -4,8 +4,8 @@ Most such processes do little but import a framework, and a third of that time g
 for garbage. So the collector passes over whatever survives while many modules are being imported.
 """
 
-import atexit
 import gc
+import importlib.util
 import sys
 
 _modules = 0
@@ -18,6 +18,6 @@ def _freeze_during_imports(phase, _):
         gc.freeze()
 
 
-gc.callbacks.append(_freeze_during_imports)
 # Triton, which a CUDA build of PyTorch brings, reports at exit whatever was never collected.
-atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())
+if not importlib.util.find_spec("triton"):
+    gc.callbacks.append(_freeze_during_imports)

@@ -138,6 +138,7 @@ def assert_each_once(found, kind, *sizes_by_epoch):
     assert collections.Counter(each for own in found for each in own) == expected
 
 
+@pytest.mark.timeout(600)  # From Python 3.14, each of a DataLoader's workers imports PyTorch anew.
 @pytest.mark.parametrize(("backend", "kind"), kinds(*ANY_BACKEND, *DATA_LOADERS))
 def test_each_example_is_trained_on_once_in_each_epoch(open_job, tmp_path, backend, kind):
     generator = np.random.default_rng(list(kind.encode()))
@@ -207,7 +208,8 @@ def test_so_is_the_place_of_a_dataset_that_workers_copy(path):
     import torch
 
     dataset = type("Stream", (Sampler, torch.utils.data.IterableDataset), {})([*range(20)])
-    made = loader(dataset=dataset, batch_size=None, num_workers=1, collate_fn=np.array)
+    forked = {"num_workers": 1, "multiprocessing_context": "fork"}  # The class cannot be pickled.
+    made = loader(dataset=dataset, batch_size=None, collate_fn=np.array, **forked)
     updater = make_updater(toys.alone("pytorch"), [])
     assert_unknown(updater, updater.run(made, collated=True), dataset, path, "StatefulDataLoader")
 
