@@ -1,4 +1,4 @@
-// The two forms in which the beam search can hold probabilities.
+// The two forms in which a beam search can hold probabilities.
 #pragma once
 
 #include <algorithm>

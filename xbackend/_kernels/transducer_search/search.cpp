@@ -16,6 +16,7 @@
 #include <map>
 #include <numeric>
 
+#include "_kernels/beam_search/probabilities.h"
 #include "_kernels/text/text_hash.h"
 
 namespace xb::transducer {
@@ -23,11 +24,6 @@ namespace {
 
 // A joiner that masks the blank must still let a hypothesis pass the frame.
 constexpr double kLeastBlank = -1e4;
-
-double log_add(double a, double b) {
-  const double high = std::max(a, b), low = std::min(a, b);
-  return low > high - 40 ? high + std::log1p(std::exp(low - high)) : high;
-}
 
 // What the joiner says of a prefix at a frame, as log-probabilities.
 struct Choices {
@@ -45,7 +41,9 @@ struct Choices {
 struct Sums {
   double own = -HUGE_VAL, fused = -HUGE_VAL;
 
-  void add(Sums other) { *this = {log_add(own, other.own), log_add(fused, other.fused)}; }
+  void add(Sums other) {
+    *this = {Logarithmic::plus(own, other.own), Logarithmic::plus(fused, other.fused)};
+  }
 };
 
 template <class Lm>
@@ -236,8 +234,8 @@ class Utterance {
           candidate.estimate = scorer_->estimate(candidate.context);
           const double cost =
               scorer_->lm_estimate(from.context) - scorer_->lm_estimate(candidate.context);
-          plain = log_add(plain, from.rank() + label.score);
-          fused = log_add(fused, from.rank() + label.score - cost);
+          plain = Logarithmic::plus(plain, from.rank() + label.score);
+          fused = Logarithmic::plus(fused, from.rank() + label.score - cost);
         }
         candidates_.push_back(candidate);
       }
@@ -433,7 +431,7 @@ class BatchSearch final : public Search {
     for (size_t slot = 0; slot < options_.durations.size(); ++slot) {
       const double own = choices.durations[slot] = logit(options_.tokens + int(slot));
       if (!(own < HUGE_VAL)) return false;
-      total = log_add(total, own);
+      total = Logarithmic::plus(total, own);
     }
     for (double& each : choices.durations) each -= total;
     return total > -HUGE_VAL;
