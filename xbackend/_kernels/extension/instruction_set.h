@@ -36,6 +36,7 @@ namespace {
 #include "_native/cpu/softmax.h"
 #include "_native/cpu/exact_sum.h"
 #include "_kernels/ctc/normalization.h"
+#include "_kernels/ctc/frames.h"
 #include "_kernels/ctc/emissions.h"
 #include "_kernels/ctc/lattice.h"
 #include "_kernels/ctc/wide.h"
