@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import synthetic
-from processes import LOOPBACK, environment
+from processes import LOOPBACK, TESTS, environment
 
 import xbackend as xb
 
@@ -238,8 +238,8 @@ def test_apexs_level_is_autocast(dump, tmp_path):
 def espnet(program, *flags):
     line = [sys.executable, "-m", "xbackend", "run", "-m", f"espnet.bin.{program}", "--ngpu", "0"]
     line += map(str, flags)
-    away = Path(__file__).parent  # In the checkout's root, `-m` would import the unbuilt source.
-    done = subprocess.run(line, capture_output=True, text=True, cwd=away, env=ENVIRONMENT)
+    # In the checkout's root, `-m` would import the unbuilt source.
+    done = subprocess.run(line, capture_output=True, text=True, cwd=TESTS, env=ENVIRONMENT)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("xbackend: ESPnet 0.10.6 runs with") == 1
 
